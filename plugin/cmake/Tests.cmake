@@ -8,6 +8,7 @@ if(CROSSLANE_GOOGLETEST)
 endif()
 
 # Programs spend their time inside the libraries, so a quick compile matters more than -O2.
+# All use one level: GCC crashes on a precompiled header that was made at another.
 add_library(crosslane_program_settings INTERFACE)
 target_compile_options(crosslane_program_settings INTERFACE $<$<NOT:$<CONFIG:Debug>>:-O1>)
 target_include_directories(crosslane_program_settings INTERFACE ops/include ops .)
@@ -49,9 +50,6 @@ file(GLOB program_sources CONFIGURE_DEPENDS tests/cpp/programs/*.cpp examples/*.
 foreach(source IN LISTS program_sources)
   get_filename_component(name "${source}" NAME_WE)
   crosslane_add_program(${name} bin "${source}")
-  if(source STREQUAL "${PROJECT_SOURCE_DIR}/benchmarks/${name}.cpp")
-    set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
-  endif()
 endforeach()
 
 # A library of its own: once registered, the simulated device becomes torch's only accelerator.
