@@ -1,1 +1,1 @@
-"""The commands behind ./dev. Standard library only: they run before anything is installed."""
+"""The commands behind ./dev. They use only the standard library, as they set up the rest."""

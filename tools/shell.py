@@ -4,7 +4,7 @@ import fcntl
 import os
 import shlex
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,6 +33,20 @@ def run(
 
 def announce(step: str) -> None:
     print(f"== {step}", flush=True)
+
+
+def run_all(steps: Mapping[str, Callable[[], None]]) -> None:
+    """Runs every step even if one fails, so that one run shows all that is wrong."""
+    failed = []
+    for name, step in steps.items():
+        announce(name)
+        try:
+            step()
+        except DevError as error:
+            print(error, flush=True)
+            failed.append(name)
+    if failed:
+        raise DevError(f"failed: {', '.join(failed)}")
 
 
 def job_count() -> int:

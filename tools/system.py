@@ -14,18 +14,22 @@ _COMPILER_ADVICE = (
 )
 
 
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
 def require_compiler() -> None:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    if not shutil.which(compiler[0]):
-        raise DevError(f"there is no C++ compiler called {compiler[0]}. {_COMPILER_ADVICE}")
+    command = compiler()
+    if not shutil.which(command[0]):
+        raise DevError(f"there is no C++ compiler called {command[0]}. {_COMPILER_ADVICE}")
     probe = subprocess.run(
-        [*compiler, "-std=c++20", "-fsyntax-only", "-x", "c++", "-"],
+        [*command, "-std=c++20", "-fsyntax-only", "-x", "c++", "-"],
         input=b"#include <concepts>\nstatic_assert(std::integral<int>);\n",
         capture_output=True,
         check=False,
     )
     if probe.returncode != 0:
-        raise DevError(f"{compiler[0]} cannot compile C++20. {_COMPILER_ADVICE}")
+        raise DevError(f"{command[0]} cannot compile C++20. {_COMPILER_ADVICE}")
 
 
 def require_venv_module() -> None:

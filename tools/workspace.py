@@ -32,8 +32,8 @@ class Workspace:
             "CROSSLANE_BUILD_DIR": str(self.build_dir),
         }
 
-    def run_python(self, *arguments: str | Path) -> None:
-        run(self.python, *arguments, env=self.env)
+    def run_python(self, *arguments: str | Path, cwd: Path = ROOT) -> None:
+        run(self.python, *arguments, env=self.env, cwd=cwd)
 
     def configure(self) -> None:
         """Brings build.ninja and compile_commands.json up to date, and compiles nothing."""
