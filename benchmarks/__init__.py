@@ -1,0 +1,1 @@
+"""Measures crosslane against its peers. Run it with ./dev bench [name ...]."""

@@ -1,0 +1,65 @@
+"""What a workload calls to measure its contenders and to state its targets."""
+
+import math
+
+import torch
+
+from benchmarks import memory, report, timing
+from benchmarks.contender import Contender, Step, prepare
+
+
+class Bench:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.verdicts: list[bool] = []
+
+    def time(self, contenders: dict[str, Contender]) -> dict[str, float]:
+        """Checks that the contenders agree, then prints and returns the seconds that each takes.
+
+        A peer that is not installed is left out.
+        """
+        steps = {}
+        for name, contender in contenders.items():
+            try:
+                steps[name] = prepare(contender, self.device)
+            except ModuleNotFoundError as error:
+                print(f"  skipped {name}: {error.name} is not installed")
+        _check_agreement(steps)
+        seconds = timing.median_seconds(steps, self.device)
+        report.print_figures("time", seconds, report.duration)
+        return seconds
+
+    def peak_memory(self, contenders: dict[str, Contender]) -> dict[str, float]:
+        """Prints and returns the bytes that each needs at its peak, beyond its inputs."""
+        peaks = {name: float(memory.peak_bytes(c, self.device)) for name, c in contenders.items()}
+        report.print_figures("peak memory", peaks, report.size)
+        return peaks
+
+    def target(
+        self,
+        what: str,
+        numerator: float,
+        denominator: float,
+        *,
+        at_least: float = -math.inf,
+        at_most: float = math.inf,
+    ) -> None:
+        """Prints whether a ratio is within its bound."""
+        ratio = numerator / denominator if denominator > 0 else math.inf
+        met = at_least <= ratio <= at_most
+        bound = f"at least {at_least:g}x" if at_most == math.inf else f"at most {at_most:g}x"
+        print(f"  {'met' if met else 'MISSED':7}{what}: {ratio:.2f}x, target {bound}", flush=True)
+        self.verdicts.append(met)
+
+
+def _check_agreement(steps: dict[str, Step]) -> None:
+    """Runs each step once, which also warms it. A step that returns nothing is only a yardstick."""
+    (first, expected), *others = ((name, step()) for name, step in steps.items())
+    for name, results in others:
+        if not results:
+            continue
+        for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
+            # Relative to the largest element, as long sums in another order differ near zero.
+            error = (actual - wanted).abs().max()
+            if actual.shape != wanted.shape or not error <= 1e-3 * wanted.abs().max():
+                raise AssertionError(f"{name} and {first} disagree on result {index}")

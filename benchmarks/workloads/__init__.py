@@ -1,0 +1,4 @@
+"""One module for each workload, found by its name.
+
+A module has a one-line docstring, which is printed, and a function `run(bench)`.
+"""
