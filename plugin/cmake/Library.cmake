@@ -9,6 +9,8 @@ add_library(crosslane::crosslane ALIAS crosslane)
 
 add_library(crosslane_settings INTERFACE)
 target_include_directories(crosslane_settings INTERFACE ops/include ops .)
+# Headers that torch includes but does not ship.
+target_include_directories(crosslane_settings SYSTEM INTERFACE ops/core/stand_in)
 target_link_libraries(crosslane_settings INTERFACE crosslane::torch_cpu crosslane_openmp)
 
 # Compiles some of the library's sources. Groups are linked in the order in which they are added.
