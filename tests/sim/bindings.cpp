@@ -1,0 +1,54 @@
+// torch.ops.crosslane_sim: what simulator.py needs and torch.accelerator does not offer.
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/library.h>
+
+#include "blocks.h"
+#include "generator.h"
+#include "guard.h"
+
+namespace crosslane::sim {
+namespace {
+
+std::vector<std::vector<std::string>> race_rows() {
+  std::vector<std::vector<std::string>> rows;
+  for (const auto& [kind, earlier, later] : races()) {
+    rows.push_back({std::string(to_string(kind)), std::string(earlier.op),
+                    to_string(earlier.stamp.stream), std::string(later.op),
+                    to_string(later.stamp.stream)});
+  }
+  return rows;
+}
+
+c10::Dict<std::string, int64_t> counters_by_name() {
+  c10::Dict<std::string, int64_t> by_name;
+  for (const auto& [name, value] : counters()) {
+    by_name.insert(name, value);
+  }
+  return by_name;
+}
+
+void reset() {
+  for (int device = 0; device < kDeviceCount; ++device) {
+    make_host_wait(work_queued_on_device(device));
+    reset_peak_usage(device);
+  }
+  release_cached_blocks();
+  clear_races();
+  clear_counters();
+}
+
+TORCH_LIBRARY(crosslane_sim, library) {
+  library.def("races", &race_rows);
+  library.def("clear_races", &clear_races);
+  library.def("counters", &counters_by_name);
+  library.def("clear_counters", &clear_counters);
+  library.def("reset", &reset);
+  library.def("device_count", []() -> int64_t { return kDeviceCount; });
+  library.def("default_generator", [](c10::Device device) { return default_generator(device); });
+  library.def("pooled_stream_id", [](c10::Device device) -> int64_t {
+    return c10::impl::getDeviceGuardImpl(kSim)->getStreamFromGlobalPool(device).id();
+  });
+}
+
+}  // namespace
+}  // namespace crosslane::sim

@@ -1,0 +1,126 @@
+"""A simulated accelerator, "sim", that checks every op for stream races.
+
+Importing this module makes "sim" the accelerator of the whole process, so the tests that use it run
+in a process of their own. Streams, events and the current device are PyTorch's own `torch.Stream`,
+`torch.Event` and `torch.accelerator`; generators are under `torch.sim`.
+
+Ops run at once, on the host, so a race never spoils a value: it only shows in `races()`.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import device_module
+import torch
+
+_DEFAULT_LIBRARY = Path(__file__).parents[2] / "build" / "tests" / "libcrosslane_sim.so"
+
+torch.ops.load_library(os.environ.get("CROSSLANE_SIM_LIBRARY", str(_DEFAULT_LIBRARY)))
+torch.utils.rename_privateuse1_backend("sim")
+torch._register_device_module("sim", device_module)
+
+_ops = torch.ops.crosslane_sim
+
+DEVICES = tuple(torch.device("sim", index) for index in range(device_module.device_count()))
+
+
+class Race(NamedTuple):
+    """Two uses of the same bytes that nothing orders.
+
+    `kind` is "read_after_write", "write_after_write", "write_after_read", "use_after_free" or
+    "block_reuse". The last has two forms: a block is freed while another stream than its own may
+    still use it, or another stream uses a new block before its own stream's earlier work is done.
+    """
+
+    kind: str
+    earlier_op: str
+    earlier_stream: str
+    later_op: str
+    later_stream: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kind}: {self.later_op} on {self.later_stream} is not ordered after "
+            f"{self.earlier_op} on {self.earlier_stream}"
+        )
+
+
+class Counters(NamedTuple):
+    """How often each thing happened. Fields default to zero, for short comparisons."""
+
+    events: int = 0  # Recorded; the barrier inside a copy between devices does not count.
+    waits: int = 0  # Of a stream for an event or a stream; likewise.
+    host_syncs: int = 0  # All that blocks the host, except uploads.
+    blocking_uploads: int = 0
+    device_copies: int = 0
+    record_streams: int = 0
+
+
+def races() -> list[Race]:
+    """The races found and not yet claimed."""
+    return [Race(*row) for row in _ops.races()]
+
+
+def claim_races() -> list[Race]:
+    """Returns the races found so far and forgets them, so that they do not fail the test."""
+    found = races()
+    _ops.clear_races()
+    return found
+
+
+@contextlib.contextmanager
+def expect_races(*kinds: str) -> Iterator[list[Race]]:
+    """Asserts that the block has races of just these kinds, and claims them into the list."""
+    assert_no_races()
+    found: list[Race] = []
+    yield found
+    found += claim_races()
+    assert {race.kind for race in found} == set(kinds), f"expected {kinds} but found {found}"
+
+
+def assert_no_races() -> None:
+    found = claim_races()
+    assert not found, "\n".join(["the simulator found races:", *map(str, found)])
+
+
+def counters() -> Counters:
+    return Counters(**_ops.counters())
+
+
+def reset_counters() -> None:
+    """Zeroes the counters and, unlike `reset`, orders nothing."""
+    _ops.clear_counters()
+
+
+def reset() -> None:
+    """Finishes all queued work, and clears the races, counters, memory peaks and cached blocks."""
+    _ops.reset()
+
+
+def memory_allocated(device: torch.device | str | int) -> int:
+    """The bytes of the device's live storages, not rounded up."""
+    return torch.accelerator.memory_allocated(device)
+
+
+def default_stream(device: torch.device | str | int) -> torch.Stream:
+    return _stream(device, 0)
+
+
+def pooled_stream(device: torch.device | str | int) -> torch.Stream:
+    """The next of the device's 32 pooled streams. `torch.Stream(device)` is always a new one."""
+    return _stream(device, _ops.pooled_stream_id(device_module.as_device(device)))
+
+
+def stream_name(stream: torch.Stream) -> str:
+    """The stream as a `Race` names it."""
+    return f"{stream.device} stream {stream.stream_id}"
+
+
+def _stream(device: torch.device | str | int, stream_id: int) -> torch.Stream:
+    current = torch.accelerator.current_stream(device)
+    return torch.Stream(
+        stream_id=stream_id, device_index=current.device_index, device_type=current.device_type
+    )
