@@ -1,0 +1,149 @@
+#include "core/lane.h"
+
+#include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <mutex>
+#include <unordered_map>
+
+#include "core/streams.h"
+
+namespace crosslane {
+namespace {
+
+thread_local std::optional<Lane> innermost_lane;
+
+/// Streams by lane name. A name that this process has not seen, as in a stored program, gets a new
+/// stream: nothing in a name is ever taken for a handle.
+class StreamTable {
+ public:
+  static StreamTable& get() {
+    static auto* table = new StreamTable;  // Lanes are still asked for while the process exits.
+    return *table;
+  }
+
+  c10::Stream stream_named(const std::string& name, c10::Device device) {
+    const std::scoped_lock lock(mutex_);
+    auto found = streams_.find(name);
+    if (found == streams_.end()) {
+      const c10::impl::VirtualGuardImpl backend(device.type());
+      found = streams_.emplace(name, backend.getStreamFromGlobalPool(device)).first;
+    }
+    return found->second;
+  }
+
+  std::string name_of(c10::Stream stream) {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [name, known] : streams_) {
+      if (known == stream && name.find(" to ") == std::string::npos) {
+        return name;
+      }
+    }
+    std::string name = c10::str(stream.device(), "/s", static_cast<uint64_t>(stream.id()));
+    streams_.insert_or_assign(name, stream);
+    return name;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<std::string, c10::Stream> streams_;
+};
+
+bool is_number(std::string_view text) {
+  return !text.empty() && std::ranges::all_of(text, [](char c) { return c >= '0' && c <= '9'; });
+}
+
+/// The accelerator that this process can use, which a torch built for one may not have.
+std::optional<c10::DeviceType> usable_accelerator() {
+  const auto type = at::getAccelerator();
+  return type && at::accelerator::deviceCount() > 0 ? type : std::nullopt;
+}
+
+[[noreturn]] void refuse(const std::string& name) {
+  std::string devices = "cpu:0, cpu:1 and so on";
+  if (const auto type = usable_accelerator()) {
+    for (c10::DeviceIndex index = 0; index < at::accelerator::deviceCount(); ++index) {
+      devices += ", " + c10::Device(*type, index).str();
+    }
+  }
+  C10_THROW_ERROR(ValueError, c10::str("crosslane.Lane: there is no lane '", name,
+                                       "'; the devices here are ", devices));
+}
+
+c10::Device parse_device(const std::string& text, const std::string& name) {
+  const std::string full =
+      is_number(text)
+          ? c10::DeviceTypeName(usable_accelerator().value_or(c10::kCPU), true) + ":" + text
+          : text;
+  try {
+    const c10::Device device(full);
+    // Device wraps an index that is too large for it.
+    if (device.str() == full) {
+      return device;
+    }
+  } catch (const c10::Error&) {
+    refuse(name);
+  }
+  refuse(name);
+}
+
+}  // namespace
+
+Lane::Lane(const std::string& name) {
+  const size_t slash = name.find('/');
+  const std::string suffix = slash == std::string::npos ? "0" : name.substr(slash + 1);
+  c10::Device device = parse_device(name.substr(0, slash), name);
+  if (!has_streams(device)) {
+    if (slash != std::string::npos) {
+      refuse(name);
+    }
+    name_ = c10::Device(device.type(), std::max<c10::DeviceIndex>(device.index(), 0)).str();
+    stream_ = current_stream(device.type());
+    return;
+  }
+  if (device.type() != usable_accelerator() || device.index() >= at::accelerator::deviceCount() ||
+      !is_number(suffix.starts_with('s') ? suffix.substr(1) : suffix)) {
+    refuse(name);
+  }
+  at::globalContext().lazyInitDevice(device.type());
+  const c10::impl::VirtualGuardImpl backend(device.type());
+  if (!device.has_index()) {
+    device = backend.getDevice();
+  }
+  name_ = suffix == "0" ? device.str() : device.str() + "/" + suffix;
+  stream_ = suffix == "0" ? backend.getDefaultStream(device)
+                          : StreamTable::get().stream_named(name_, device);
+}
+
+Lane::Lane(c10::Stream stream) : Lane(stream.device()) {
+  if (has_streams(stream.device()) && stream != stream_) {
+    name_ = StreamTable::get().name_of(stream);
+    stream_ = stream;
+  }
+}
+
+c10::Stream copy_stream(c10::Device device, c10::Device peer) {
+  if (!has_streams(device)) {
+    return current_stream(device);
+  }
+  return StreamTable::get().stream_named(c10::str(device, " to ", peer), device);
+}
+
+std::optional<Lane> current_lane() {
+  return innermost_lane;
+}
+
+LaneGuard::LaneGuard(const Lane& lane) {
+  if (has_streams(lane.device())) {
+    stream_.reset_stream(lane.stream());
+  }
+  previous_ = std::exchange(innermost_lane, lane);
+}
+
+LaneGuard::~LaneGuard() {
+  innermost_lane = std::move(previous_);
+}
+
+}  // namespace crosslane

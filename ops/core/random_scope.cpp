@@ -1,0 +1,119 @@
+#include "core/random_scope.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
+
+#include <mutex>
+
+namespace crosslane {
+namespace {
+
+thread_local RandomScope* innermost_scope = nullptr;
+
+c10::impl::LocalDispatchKeySet keys_with_scope() {
+  auto keys = c10::impl::tls_local_dispatch_key_set();
+  keys.included_ = keys.included_.add(kRandomScopeKey);
+  keys.excluded_ = keys.excluded_.remove(kRandomScopeKey);
+  return keys;
+}
+
+c10::Device device_of(c10::ArrayRef<c10::IValue> arguments) {
+  c10::Device device = c10::kCPU;
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isDevice()) {
+      device = argument.toDevice();
+    } else if (argument.isTensor() && argument.toTensor().defined() && device.is_cpu()) {
+      device = argument.toTensor().device();
+    }
+  }
+  if (device.is_cpu() || device.is_meta()) {
+    return c10::kCPU;
+  }
+  return device.has_index() ? device : c10::impl::VirtualGuardImpl(device.type()).getDevice();
+}
+
+bool takes_generator(const c10::Argument& argument) {
+  const auto optional = argument.type()->cast<c10::OptionalType>();
+  return optional && optional->getElementType()->kind() == c10::TypeKind::GeneratorType;
+}
+
+void swap_states(at::Generator& first, at::Generator& second) {
+  // States are real tensors, whatever modes the op runs under.
+  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
+                                               c10::default_excluded_set);
+  const std::scoped_lock lock(first.mutex(), second.mutex());
+  const at::Tensor state = first.get_state();
+  first.set_state(second.get_state());
+  second.set_state(state);
+}
+
+}  // namespace
+
+RandomScope::RandomScope(uint64_t seed)
+    : seed_(seed), enclosing_(std::exchange(innermost_scope, this)), keys_(keys_with_scope()) {}
+
+RandomScope::~RandomScope() {
+  innermost_scope = enclosing_;
+}
+
+uint64_t RandomScope::draw_seed() {
+  at::Generator source = innermost_scope != nullptr ? innermost_scope->generator_for(c10::kCPU)
+                                                    : at::detail::getDefaultCPUGenerator();
+  const std::scoped_lock lock(source.mutex());
+  return source.get<at::CPUGeneratorImpl>()->random64();
+}
+
+at::Generator RandomScope::generator_for(c10::Device device) {
+  for (const at::Generator& generator : generators_) {
+    if (generator.device() == device) {
+      return generator;
+    }
+  }
+  at::Generator generator = device.is_cpu() ? at::detail::createCPUGenerator()
+                                            : at::globalContext()
+                                                  .getAcceleratorHooksInterface(device.type())
+                                                  .getNewGenerator(device.index());
+  generator.set_current_seed(seed_ + static_cast<uint64_t>(device.index() + 1));
+  return generators_.emplace_back(std::move(generator));
+}
+
+void RandomScope::run_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                         torch::jit::Stack* stack) {
+  const auto proceed = [&] {
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRandomScopeKey),
+                       stack);
+  };
+  // The autograd engine carries the key to its own threads, which have no scope.
+  if (innermost_scope == nullptr) {
+    proceed();
+    return;
+  }
+  const auto& formals = op.schema().arguments();
+  const size_t first = stack->size() - formals.size();
+  const c10::Device device = device_of(torch::jit::last(*stack, formals.size()));
+  const bool under_python_mode = c10::impl::TorchDispatchModeTLS::stack_len() > 0;
+
+  if (const auto formal = std::ranges::find_if(formals, takes_generator); formal != formals.end()) {
+    c10::IValue& generator = (*stack)[first + (formal - formals.begin())];
+    if (generator.isNone()) {
+      generator = innermost_scope->generator_for(device);
+    }
+    proceed();
+  } else if (device.is_cpu() && !under_python_mode) {
+    proceed();  // CPU kernels draw through ops that take a generator, which come back here.
+  } else {
+    static std::recursive_mutex default_generators;
+    const std::scoped_lock lock(default_generators);
+    at::Generator own = innermost_scope->generator_for(device);
+    at::Generator shared = at::globalContext().defaultGenerator(device);
+    swap_states(own, shared);
+    const auto restore = c10::make_scope_exit([&] { swap_states(own, shared); });
+    const c10::impl::ExcludeDispatchKeyGuard once(kRandomScopeKey);
+    proceed();
+  }
+}
+
+}  // namespace crosslane

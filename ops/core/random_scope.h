@@ -1,0 +1,43 @@
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace crosslane {
+
+/// Gives the random ops of this thread generators of their own, made from one seed.
+///
+/// A device's default generator is shared by all threads, so saving and restoring its state cannot
+/// replay a draw while another lane draws. Two scopes with one seed give the same numbers.
+class RandomScope {
+ public:
+  explicit RandomScope(uint64_t seed);
+  ~RandomScope();
+  RandomScope(const RandomScope&) = delete;
+  RandomScope& operator=(const RandomScope&) = delete;
+
+  /// A seed drawn from the enclosing scope, or else from the default CPU generator.
+  static uint64_t draw_seed();
+
+  bool has_drawn() const { return !generators_.empty(); }
+
+  /// The kernel of every random op while a scope is active.
+  static void run_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                     torch::jit::Stack* stack);
+
+ private:
+  at::Generator generator_for(c10::Device device);
+
+  uint64_t seed_;
+  std::vector<at::Generator> generators_;
+  RandomScope* enclosing_;
+  c10::impl::ForceDispatchKeyGuard keys_;
+};
+
+/// The key on which `run_op` is registered. PyTorch itself registers nothing there.
+constexpr c10::DispatchKey kRandomScopeKey = c10::DispatchKey::DeferredInit;
+
+}  // namespace crosslane

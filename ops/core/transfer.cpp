@@ -1,0 +1,205 @@
+#include "core/transfer.h"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "core/dispatch.h"
+#include "core/lane.h"
+#include "core/streams.h"
+#include "core/views.h"
+
+namespace crosslane {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+at::Tensor call_copy(const at::Tensor& tensor, std::string_view prev, std::string_view next,
+                     bool traced) {
+  static const auto op = find_op<decltype(kernels::copy)>("crosslane::copy");
+  return op.call(tensor, prev, next, traced);
+}
+
+at::Tensor call_wait(const at::Tensor& tensor, std::string_view prev, std::string_view next) {
+  static const auto op = find_op<decltype(kernels::wait)>("crosslane::wait");
+  return op.call(tensor, prev, next);
+}
+
+Lane lane_named(std::string_view name) {
+  return {std::string(name)};
+}
+
+std::optional<c10::Stream> if_real(c10::Stream stream) {
+  return has_streams(stream.device()) ? std::optional(stream) : std::nullopt;
+}
+
+void check_wait(const at::Tensor& tensor, const Lane& prev, const Lane& next) {
+  check_source("wait", tensor, prev);
+  TORCH_CHECK_VALUE(prev.device() == next.device(), "crosslane.wait: ", prev.name(), " and ",
+                    next.name(), " are on different devices; use crosslane.copy between devices");
+}
+
+struct Copy : torch::autograd::Function<Copy> {
+  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& tensor, const Lane& prev,
+                            const Lane& next, bool traced) {
+    ctx->set_materialize_grads(false);
+    ctx->saved_data["prev"] = prev.name();
+    ctx->saved_data["next"] = next.name();
+    const at::AutoDispatchBelowADInplaceOrView below;
+    return call_copy(tensor, prev.name(), next.name(), traced);
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    return {return_gradient(grads[0], ctx->saved_data["prev"].toStringRef(),
+                            ctx->saved_data["next"].toStringRef()),
+            at::Tensor(), at::Tensor(), at::Tensor()};
+  }
+};
+
+struct Wait : torch::autograd::Function<Wait> {
+  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& tensor, const Lane& prev,
+                            const Lane& next) {
+    ctx->set_materialize_grads(false);
+    const at::AutoDispatchBelowAutograd below;
+    return call_wait(tensor, prev.name(), next.name());
+  }
+
+  static variable_list backward(AutogradContext* /*ctx*/, const variable_list& grads) {
+    return {grads[0], at::Tensor(), at::Tensor()};
+  }
+};
+
+}  // namespace
+
+void check_source(const char* op, const at::Tensor& tensor, const Lane& prev) {
+  TORCH_CHECK_VALUE(tensor.is_meta() || tensor.device() == prev.device(), "crosslane.", op,
+                    ": the tensor is on ", tensor.device(), " but the previous stream is ",
+                    prev.name(), "; name the lane that made the tensor");
+}
+
+at::Tensor transfer(const at::Tensor& tensor, c10::Stream prev, c10::Stream next) {
+  if (prev.device() == next.device()) {
+    hand_over(tensor, prev, next);
+    return tensor;
+  }
+  const c10::Stream sender = copy_stream(prev.device(), next.device());
+  const c10::Stream receiver = copy_stream(next.device(), prev.device());
+  hand_over(tensor, prev, sender);
+  const c10::OptionalStreamGuard on_sender(if_real(sender));
+  const c10::OptionalStreamGuard on_receiver(if_real(receiver));
+  // The host cannot wait on an event, and may refill a pinned buffer as soon as this returns.
+  const bool blocking = next.device().is_cpu() || (tensor.is_cpu() && tensor.is_pinned());
+  at::Tensor moved = tensor.to(next.device(), tensor.scalar_type(), /*non_blocking=*/!blocking);
+  hand_over(moved, receiver, next);
+  return moved;
+}
+
+at::Tensor transfer_in_graph(const at::Tensor& tensor, c10::Stream prev, c10::Stream next) {
+  hand_over(tensor, prev, current_stream(prev.device()));
+  at::Tensor moved = tensor.to(next.device(), tensor.scalar_type(), /*non_blocking=*/false,
+                               /*copy=*/true);
+  hand_over(moved, current_stream(next.device()), next);
+  return moved;
+}
+
+c10::Device destination(const at::Tensor& tensor, std::string_view next) {
+  const c10::Device device = lane_named(next).device();
+  return tensor.is_meta() ? tensor.device() : device;
+}
+
+at::Tensor anchor_backward(const at::Tensor& tensor, const Lane& prev) {
+  if (!has_streams(prev.device()) || !tensor.requires_grad() || tensor.layout() != at::kStrided) {
+    return tensor;
+  }
+  const c10::StreamGuard on_prev(prev.stream());
+  return tensor.alias();
+}
+
+at::Tensor return_gradient(const at::Tensor& grad, const Lane& prev, const Lane& next) {
+  return !grad.defined() || prev.device() == next.device() ? grad : copy(grad, next, prev);
+}
+
+at::Tensor copy(const at::Tensor& tensor, const Lane& prev, const Lane& next) {
+  return call_copy(tensor, prev.name(), next.name(), /*traced=*/false);
+}
+
+at::Tensor wait(const at::Tensor& tensor, const Lane& prev, const Lane& next) {
+  return call_wait(tensor, prev.name(), next.name());
+}
+
+namespace kernels {
+
+at::Tensor copy(const at::Tensor& tensor, std::string_view prev, std::string_view next,
+                bool traced) {
+  const Lane from = lane_named(prev);
+  const Lane to = lane_named(next);
+  check_source("copy", tensor, from);
+  if (traced) {
+    return transfer_in_graph(tensor, from.stream(), to.stream());
+  }
+  at::Tensor moved = transfer(tensor, from.stream(), to.stream());
+  const c10::OptionalStreamGuard on_next(if_real(to.stream()));
+  return moved.is_same(tensor) ? moved.clone() : moved;
+}
+
+at::Tensor copy_shape(const at::Tensor& tensor, std::string_view prev, std::string_view next,
+                      bool /*traced*/) {
+  check_source("copy", tensor, lane_named(prev));
+  return at::empty_like(tensor, tensor.options().device(destination(tensor, next)));
+}
+
+at::Tensor copy_inline(const at::Tensor& tensor, std::string_view prev, std::string_view next,
+                       bool /*traced*/) {
+  return tensor.is_meta() ? tensor.clone() : copy(tensor, prev, next, /*traced=*/true);
+}
+
+at::Tensor copy_autograd(const at::Tensor& tensor, std::string_view prev, std::string_view next,
+                         bool traced) {
+  if (has_tangent(tensor)) {
+    return copy_inline(tensor, prev, next, traced);
+  }
+  const Lane from = lane_named(prev);
+  const Lane to = lane_named(next);
+  const at::Tensor anchored = anchor_backward(tensor, from);
+  // A node's backward runs on the stream that was current when it was made.
+  const c10::OptionalStreamGuard on_next(traced ? std::nullopt : if_real(to.stream()));
+  return Copy::apply(anchored, from, to, traced);
+}
+
+at::Tensor wait(const at::Tensor& tensor, std::string_view prev, std::string_view next) {
+  at::Tensor alias = wait_shape(tensor, prev, next);
+  hand_over(tensor, lane_named(prev).stream(), lane_named(next).stream());
+  return alias;
+}
+
+at::Tensor wait_shape(const at::Tensor& tensor, std::string_view prev, std::string_view next) {
+  check_wait(tensor, lane_named(prev), lane_named(next));
+  TORCH_CHECK_VALUE(tensor.layout() == at::kStrided, "crosslane.wait: a ", tensor.layout(),
+                    " tensor has no views; use crosslane.copy");
+  return tensor.alias();
+}
+
+at::Tensor wait_view(const at::Tensor& tensor, std::string_view prev, std::string_view next) {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  return track_view(tensor, call_wait(tensor, prev, next));
+}
+
+at::Tensor wait_functional(const at::Tensor& tensor, std::string_view prev, std::string_view next) {
+  // A compiler drops a view, and the wait with it.
+  at::Tensor alias = wait_shape(tensor, prev, next);
+  return has_streams(tensor.device()) ? call_copy(tensor, prev, next, /*traced=*/true) : alias;
+}
+
+at::Tensor wait_autograd(const at::Tensor& tensor, std::string_view prev, std::string_view next) {
+  if (has_tangent(tensor)) {
+    return wait(tensor, prev, next);
+  }
+  const Lane to = lane_named(next);
+  const c10::OptionalStreamGuard on_next(if_real(to.stream()));
+  at::Tensor waited = Wait::apply(tensor, lane_named(prev), to);
+  allow_writes(waited, tensor);
+  return waited;
+}
+
+}  // namespace kernels
+}  // namespace crosslane

@@ -1,0 +1,128 @@
+#include "graph/interpreter.h"
+
+namespace crosslane::graph {
+namespace {
+
+using Kind = Operand::Kind;
+
+class Frame {
+ public:
+  Frame(at::TensorList slices, at::TensorList args) : slices_(slices), args_(args) {}
+
+  std::vector<at::Tensor> tensors(const std::vector<Operand>& operands) const {
+    std::vector<at::Tensor> values;
+    values.reserve(operands.size());
+    for (const Operand& operand : operands) {
+      values.push_back(value(operand).toTensor());
+    }
+    return values;
+  }
+
+  void run(const Node& node, NestedMap nested_map) {
+    const at::AutoGradMode grad_mode(at::GradMode::is_enabled() && !node.no_grad);
+    const AutocastGuard autocast(node.autocast);
+    const size_t first = results_.size();
+    const auto keep = [&](const at::Tensor& result) { results_.push_back(result); };
+    if (node.op) {
+      torch::jit::Stack stack;
+      stack.reserve(node.operands.size());
+      for (const Operand& operand : node.operands) {
+        stack.push_back(value(operand));
+      }
+      node.op->callBoxed(stack);
+      for_each_tensor(stack, keep);
+    } else {
+      const std::vector<at::Tensor> inputs = tensors(node.operands);
+      const at::TensorList all(inputs);
+      const size_t mapped = node.body->slice_count;
+      std::ranges::for_each(
+          nested_map(node.body, all.slice(0, mapped), all.slice(mapped), node.chunk_size), keep);
+    }
+    TORCH_CHECK(results_.size() - first == node.result_count,
+                "crosslane.map: ", node.op ? node.op->schema().name() : "a nested map",
+                " returned ", results_.size() - first, " tensors where the body expects ",
+                node.result_count, "; trace the body again with slices of this shape");
+    for (const size_t result : node.releases) {
+      results_[result].reset();
+    }
+  }
+
+ private:
+  const at::Tensor& input(size_t index) const {
+    return index < slices_.size() ? slices_[index] : args_[index - slices_.size()];
+  }
+
+  c10::IValue value(const Operand& operand) const {
+    switch (operand.kind) {
+      case Kind::kConstant:
+        return operand.constant;
+      case Kind::kInput:
+        return input(operand.index);
+      case Kind::kResult:
+        return results_[operand.index];
+      case Kind::kList:
+        return list(operand);
+      case Kind::kDevice:
+        return slices_[0].device();
+      default:
+        return size(operand);
+    }
+  }
+
+  c10::IValue list(const Operand& operand) const {
+    std::vector<c10::IValue> items;
+    items.reserve(operand.items.size());
+    for (const Operand& item : operand.items) {
+      items.push_back(value(item));
+    }
+    const bool symbolic = operand.element->kind() == c10::TypeKind::IntType &&
+                          std::ranges::any_of(items, &c10::IValue::isSymInt);
+    c10::impl::GenericList values(symbolic ? c10::TypePtr(c10::SymIntType::get())
+                                           : operand.element);
+    for (c10::IValue& item : items) {
+      values.push_back(std::move(item));
+    }
+    return values;
+  }
+
+  c10::SymInt size(const Operand& operand) const {
+    if (operand.kind == Kind::kConstant) {
+      return operand.constant.toInt();
+    }
+    if (operand.kind == Kind::kSize) {
+      return input(operand.index).sym_size(operand.dim);
+    }
+    const c10::SymInt left = size(operand.items[0]);
+    const c10::SymInt right = size(operand.items[1]);
+    for (const auto known : {left.maybe_as_int(), right.maybe_as_int()}) {
+      TORCH_CHECK(!known || (*known > -kMaxFactor && *known < kMaxFactor),
+                  "crosslane.map: a size in the body is too large to compute with");
+    }
+    if (operand.kind == Kind::kFloorDivide) {
+      TORCH_CHECK(right > 0, "crosslane.map: the body divides a size by ", right);
+      const auto known = left.maybe_as_int();
+      return known && *known < 0 ? (left - right + 1) / right : left / right;
+    }
+    return operand.kind == Kind::kAdd ? left + right : left * right;
+  }
+
+  static constexpr int64_t kMaxFactor = int64_t{1} << 31;
+
+  at::TensorList slices_;
+  at::TensorList args_;
+  std::vector<at::Tensor> results_;
+};
+
+}  // namespace
+
+std::vector<at::Tensor> interpret(const Program& program, at::TensorList slices,
+                                  at::TensorList args, NestedMap nested_map) {
+  const AutocastGuard autocast(program.autocast);
+  Frame frame(slices, args);
+  for (const Node& node : program.nodes) {
+    frame.run(node, nested_map);
+  }
+  return frame.tensors(program.outputs);
+}
+
+}  // namespace crosslane::graph

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "graph/program.h"
+
+namespace crosslane::graph {
+
+/// Runs a nested map, which is not this layer's business.
+using NestedMap = std::vector<at::Tensor> (*)(const std::shared_ptr<const Program>& body,
+                                              at::TensorList xs, at::TensorList args,
+                                              std::optional<int64_t> chunk_size);
+
+/// Runs the program on one slice, through the dispatcher, in whatever modes are active.
+std::vector<at::Tensor> interpret(const Program& program, at::TensorList slices,
+                                  at::TensorList args, NestedMap nested_map);
+
+}  // namespace crosslane::graph

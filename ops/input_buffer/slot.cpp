@@ -1,0 +1,100 @@
+#include "input_buffer/slot.h"
+
+#include <torch/csrc/autograd/variable.h>
+
+#include "core/dispatch.h"
+#include "input_buffer/addition.h"
+
+namespace crosslane {
+namespace {
+
+/// Whether writing to the tensor changes nothing that anyone else can see.
+bool can_reuse(const at::Tensor& tensor) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet kNotPlain(
+      {DispatchKey::Python, DispatchKey::Functionalize, DispatchKey::FuncTorchBatched,
+       DispatchKey::FuncTorchGradWrapper, DispatchKey::ZeroTensor, DispatchKey::NestedTensor});
+  if (tensor.layout() != at::kStrided ||
+      (tensor.key_set() & kNotPlain).highestFunctionalityKey() != DispatchKey::Undefined) {
+    return false;
+  }
+  // Storage that cannot be resized is borrowed, as from NumPy, or shared with other processes.
+  return torch::autograd::impl::is_tensor_stealable(tensor) && tensor.storage().use_count() == 1 &&
+         tensor.storage().resizable() && tensor.is_non_overlapping_and_dense() &&
+         !tensor.requires_grad() && (!tensor.is_inference() || c10::InferenceMode::is_enabled());
+}
+
+bool adds_in_place(const at::Tensor& target, const at::Tensor& other) {
+  const bool dense = other.layout() == at::kStrided;
+  return !at::GradMode::is_enabled() && !is_traced() && can_reuse(target) &&
+         (dense || (other.layout() == at::kSparse && target.is_contiguous())) &&
+         !other.key_set().has(c10::DispatchKey::FuncTorchBatched);
+}
+
+}  // namespace
+
+void Slot::add(at::Tensor tensor, const std::optional<Lane>& producer,
+               const std::optional<Lane>& consumer) {
+  const Arrival arrival(tensor.device(), producer, consumer);
+  if (empty()) {
+    sum_ = std::move(tensor);
+    summer_ = arrival.summer;
+    written_ = StreamMark(arrival.producer);
+    if (arrival.producer != summer_ || summer_ != arrival.consumer) {
+      written_.pin();
+    }
+  } else {
+    kernels::check_input_buffer_add(sum_, tensor);
+    add_to_sum(std::move(tensor), arrival.producer);
+    if (summer_ != arrival.consumer) {
+      written_.pin();
+    }
+  }
+  if (!consumer || !has_streams(consumer->device())) {
+    reader_consumes_ = true;
+  } else if (std::ranges::find(consumers_, arrival.consumer) == consumers_.end()) {
+    consumers_.push_back(arrival.consumer);
+  }
+}
+
+void Slot::add_to_sum(at::Tensor tensor, c10::Stream producer) {
+  c10::OptionalStreamGuard on_summer;
+  if (has_streams(summer_.device())) {
+    on_summer.reset_stream(summer_);
+  }
+  written_.hand_over(sum_, summer_);
+  const bool into_sum = !lent_ && adds_in_place(sum_, tensor);
+  if (into_sum || adds_in_place(tensor, sum_)) {
+    hand_over(tensor, producer, summer_);
+    sum_ = into_sum ? sum_.add_(tensor) : tensor.add_(sum_);
+  } else {
+    sum_ = input_buffer_add(sum_, tensor,
+                            producer == summer_ ? std::nullopt : std::optional<Lane>(producer));
+  }
+  written_ = StreamMark(summer_);
+  lent_ = false;
+}
+
+at::Tensor Slot::read() {
+  if (empty()) {
+    return {};
+  }
+  std::vector<c10::Stream> readers = consumers_;
+  const c10::Stream current = current_stream(sum_.device());
+  if (reader_consumes_ && std::ranges::find(readers, current) == readers.end()) {
+    readers.push_back(current);
+  }
+  for (const c10::Stream reader : readers) {
+    written_.hand_over(sum_, reader);
+    lent_ = lent_ || reader != summer_;
+  }
+  return sum_;
+}
+
+at::Tensor Slot::take() {
+  at::Tensor sum = read();
+  *this = Slot();
+  return sum;
+}
+
+}  // namespace crosslane

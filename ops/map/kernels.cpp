@@ -1,0 +1,316 @@
+#include "map/kernels.h"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "core/dispatch.h"
+#include "core/random_scope.h"
+#include "graph/text.h"
+#include "map/engine.h"
+#include "map/replay.h"
+#include "map/runs.h"
+#include "map/trace.h"
+
+namespace crosslane::kernels {
+namespace {
+
+using mapping::concatenated;
+using mapping::ProgramBody;
+using mapping::Tensors;
+using torch::autograd::AutogradContext;
+using Seed = std::optional<at::Tensor>;
+
+Map call_map;
+MapBackward call_map_backward;
+
+/// A parsed body with inputs that fit it.
+struct StoredCall {
+  StoredCall(std::string_view text, at::TensorList mapped, at::TensorList shared,
+             std::optional<int64_t> chunk)
+      : program(graph::parse_cached(text)),
+        slices(mapping::count_slices(ProgramBody(program, {}), mapped, chunk)),
+        xs(mapped.vec()),
+        args(shared.vec()),
+        chunk_size(chunk) {
+    mapping::check_inputs(*program, xs, args);
+  }
+
+  /// Bodies are traced on contiguous tensors, where `contiguous()` before a `view` leaves no op.
+  StoredCall& make_contiguous() {
+    for (Tensors* inputs : {&xs, &args}) {
+      for (at::Tensor& input : *inputs) {
+        const auto is_zero = [](const c10::SymInt& stride) { return stride.maybe_as_int() == 0; };
+        if (input.layout() == at::kStrided && !std::ranges::all_of(input.sym_strides(), is_zero)) {
+          input = input.contiguous();
+        }
+      }
+    }
+    return *this;
+  }
+
+  /// Stand-ins keep a probe from touching tensors that a tracer follows.
+  ProgramBody body_on_stand_ins() const {
+    return {program, c10::fmap(args, [](const at::Tensor& arg) {
+              return at::zeros_symint(arg.sym_sizes(), arg.options());
+            })};
+  }
+
+  mapping::Plan plan_on_stand_ins() const {
+    const PauseRecording unrecorded;
+    const mapping::Observer::Enclosing unobserved;
+    ProgramBody body = body_on_stand_ins();
+    return mapping::probe(body, mapping::zero_slices(xs, 1)).plan;
+  }
+
+  /// Forward and backward both plan here, without grad, and so cut the same chunks.
+  mapping::Replay replay(const Seed& seed) const {
+    const at::NoGradGuard no_grad;
+    const graph::AutocastGuard same_in_both(graph::autocast_off(xs[0].device()));
+    ProgramBody body(program, args);
+    mapping::Replay job{program, is_traced() ? plan_on_stand_ins() : mapping::probe(body, xs).plan,
+                        1, std::nullopt};
+    const c10::SymInt chunk = job.plan.chunk_size(slices, xs[0].device(), chunk_size);
+    job.chunk_size = std::max<int64_t>(chunk.guard_int(__FILE__, __LINE__), 1);
+    if (seed && seed->defined()) {
+      job.seed = seed->item<int64_t>();
+    }
+    return job;
+  }
+
+  std::shared_ptr<const graph::Program> program;
+  c10::SymInt slices;
+  Tensors xs;
+  Tensors args;
+  std::optional<int64_t> chunk_size;
+};
+
+bool has_seed(const Seed& seed) {
+  return seed && seed->defined();
+}
+
+Seed seed_for(const graph::Program& program, const Seed& given) {
+  if (has_seed(given) || !program.draws_random_numbers) {
+    return given;
+  }
+  return at::randint(std::numeric_limits<int32_t>::max(), {}, at::kLong);
+}
+
+/// Export keeps a map whole, where a compiler gains by seeing into it. Only Python can tell which
+/// of the two is functionalizing.
+bool is_compiling() {
+  if (!mode_is_active(ModeKey::FUNCTIONAL)) {
+    return false;
+  }
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("crosslane::_is_exporting", "");
+  if (!op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+    return true;
+  }
+  torch::jit::Stack stack;
+  op.callBoxedForDispatchKey(c10::DispatchKey::CPU, stack);
+  return !stack[0].toBool();
+}
+
+/// The map as one node of a traced graph, and its backward as another.
+struct StoredMap : torch::autograd::Function<StoredMap> {
+  static Tensors forward(AutogradContext* ctx, at::TensorList inputs, std::string_view body,
+                         std::optional<int64_t> chunk_size, const Seed* seed) {
+    ctx->set_materialize_grads(false);
+    ctx->save_for_backward(concatenated(inputs, seed->value_or(at::Tensor())));
+    ctx->saved_data["body"] = std::string(body);
+    ctx->saved_data["chunk_size"] = chunk_size;
+    const size_t mapped = graph::parse_cached(body)->slice_count;
+    const at::AutoDispatchBelowADInplaceOrView below;
+    return call_map(body, inputs.slice(0, mapped), inputs.slice(mapped), chunk_size, *seed);
+  }
+
+  static Tensors backward(AutogradContext* ctx, const Tensors& grads) {
+    const std::string& body = ctx->saved_data["body"].toStringRef();
+    const auto program = graph::parse_cached(body);
+    const Tensors saved = ctx->get_saved_variables();
+    const auto inputs = at::TensorList(saved).slice(0, saved.size() - 1);
+
+    Tensors given;
+    std::vector<int64_t> outputs;
+    for (int64_t index = 0; index < std::ssize(grads); ++index) {
+      if (grads[index].defined()) {
+        given.push_back(grads[index]);
+        outputs.push_back(index);
+      }
+    }
+    const std::vector<bool> differentiable = program->differentiable_inputs();
+    std::vector<int64_t> wanted;
+    for (int64_t index = 0; index < std::ssize(inputs); ++index) {
+      if (ctx->needs_input_grad(index) && differentiable[index]) {
+        wanted.push_back(index);
+      }
+    }
+    Tensors result(inputs.size() + 3);
+    if (!given.empty() && !wanted.empty()) {
+      const Tensors found = call_map_backward(
+          body, inputs.slice(0, program->slice_count), inputs.slice(program->slice_count),
+          ctx->saved_data["chunk_size"].toOptional<int64_t>(),
+          saved.back().defined() ? Seed(saved.back()) : std::nullopt, given, outputs, wanted);
+      for (size_t index = 0; index < wanted.size(); ++index) {
+        result[wanted[index]] = found[index];
+      }
+    }
+    return result;
+  }
+};
+
+Tensors call_map(std::string_view body, at::TensorList xs, at::TensorList args,
+                 std::optional<int64_t> chunk_size, const Seed& seed) {
+  static const auto op = find_op<Map>("crosslane::map");
+  return op.call(body, xs, args, chunk_size, seed);
+}
+
+Tensors call_map_backward(std::string_view body, at::TensorList xs, at::TensorList args,
+                          std::optional<int64_t> chunk_size, const Seed& seed, at::TensorList grads,
+                          at::IntArrayRef outputs, at::IntArrayRef inputs) {
+  static const auto op = find_op<MapBackward>("crosslane::_map_backward");
+  return op.call(body, xs, args, chunk_size, seed, grads, outputs, inputs);
+}
+
+void check_indices(at::IntArrayRef indices, size_t limit) {
+  TORCH_CHECK_INDEX(
+      std::ranges::all_of(indices,
+                          [&](int64_t index) { return index >= 0 && std::cmp_less(index, limit); }),
+      "crosslane.map: backward got the indices ", indices, " of ", limit, " tensors");
+}
+
+}  // namespace
+
+Tensors map(std::string_view body, at::TensorList xs, at::TensorList args,
+            std::optional<int64_t> chunk_size, const Seed& seed) {
+  const auto reentered = reenter_dispatcher();
+  const at::NoGradGuard no_grad;
+  StoredCall call(body, xs, args, chunk_size);
+  call.make_contiguous();
+  if (has_seed(seed) && call.slices != 0) {
+    const mapping::Observer::Enclosing unobserved;
+    return call.replay(seed).forward(call.xs, call.args);
+  }
+  ProgramBody program(call.program, call.args);
+  return mapping::run_map(program, call.xs, chunk_size);
+}
+
+Tensors map_shape(std::string_view body, at::TensorList xs, at::TensorList args,
+                  std::optional<int64_t> chunk_size, const Seed& /*seed*/) {
+  const auto reentered = reenter_dispatcher();
+  const at::NoGradGuard no_grad;
+  const StoredCall call(body, xs, args, chunk_size);
+  ProgramBody program = call.body_on_stand_ins();
+  const mapping::Observer::Enclosing unobserved;
+  const Tensors outputs = mapping::Observer(program, {}).run(mapping::example_slices(xs));
+  return c10::fmap(outputs, [&](const at::Tensor& output) {
+    std::vector<c10::SymInt> sizes = output.sym_sizes().vec();
+    sizes.insert(sizes.begin(), call.slices);
+    return at::empty_symint(sizes, output.options());
+  });
+}
+
+Tensors map_inline(std::string_view body, at::TensorList xs, at::TensorList args,
+                   std::optional<int64_t> chunk_size, const Seed& seed) {
+  StoredCall call(body, xs, args, chunk_size);
+  call.make_contiguous();
+  std::optional<RandomScope> numbers;
+  if (has_seed(seed) && !is_traced()) {
+    numbers.emplace(functorch::unwrapped(*seed).const_data_ptr<int64_t>()[0]);
+  }
+  ProgramBody program(call.program, call.args);
+  return mapping::run_map(program, call.xs, chunk_size);
+}
+
+Tensors map_autocast(std::string_view body, at::TensorList xs, at::TensorList args,
+                     std::optional<int64_t> chunk_size, const Seed& seed) {
+  // A compiled graph runs with autocast off, so the settings go into the text.
+  graph::Program program = *StoredCall(body, xs, args, chunk_size).program;
+  if (program.autocast.empty()) {
+    program.autocast = graph::current_autocast(xs[0].device());
+  }
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  return call_map(graph::print(program), xs, args, chunk_size, seed);
+}
+
+Tensors map_autograd(std::string_view body, at::TensorList xs, at::TensorList args,
+                     std::optional<int64_t> chunk_size, const Seed& seed) {
+  const Tensors inputs = concatenated(xs, args);
+  if ((!is_traced() && !has_seed(seed) && !xs.empty() && !xs[0].is_meta()) || has_tangent(inputs)) {
+    return map_inline(body, xs, args, chunk_size, seed);
+  }
+  StoredCall call(body, xs, args, chunk_size);
+  if (is_compiling()) {
+    const mapping::Plan plan = call.plan_on_stand_ins();
+    if (plan.vectorised && call.slices != 0 &&
+        plan.fits_at_once(call.slices, xs[0].device(), chunk_size)) {
+      call.make_contiguous();
+      ProgramBody program(call.program, call.args);
+      return mapping::as_stacked(mapping::run_vectorised(program, call.xs, plan));
+    }
+  }
+  const Seed own_seed = seed_for(*call.program, seed);
+  return StoredMap::apply(at::TensorList(inputs), body, chunk_size, &own_seed);
+}
+
+void prepare_map(torch::jit::Stack& stack) {
+  const auto arguments = torch::jit::last(stack, 5);
+  const Tensors xs = arguments[1].toTensorVector();
+  const StoredCall call(arguments[0].toStringView(), xs, arguments[2].toTensorVector(),
+                        arguments[3].toOptional<int64_t>());
+  stack.back() = seed_for(*call.program, stack.back().toOptional<at::Tensor>());
+}
+
+Tensors map_backward(std::string_view body, at::TensorList xs, at::TensorList args,
+                     std::optional<int64_t> chunk_size, const Seed& seed, at::TensorList grads,
+                     at::IntArrayRef outputs, at::IntArrayRef inputs) {
+  const auto reentered = reenter_dispatcher();
+  StoredCall call(body, xs, args, chunk_size);
+  call.make_contiguous();
+  const Tensors all = concatenated(call.xs, call.args);
+  check_indices(outputs, call.program->outputs.size());
+  check_indices(inputs, all.size());
+  TORCH_CHECK_VALUE(grads.size() == outputs.size(), "crosslane.map: backward got ", grads.size(),
+                    " gradients for ", outputs.size(), " outputs");
+  Tensors by_output(call.program->outputs.size());
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    by_output[outputs[index]] = grads[index];
+  }
+  std::vector<bool> wanted(all.size());
+  for (const int64_t input : inputs) {
+    wanted[input] = true;
+  }
+  const Tensors found = call.replay(seed).backward(call.xs, call.args, by_output, wanted);
+  // Fresh, dense and contiguous, as map_backward_shape promises.
+  return c10::fmap(inputs, [&](int64_t input) {
+    const at::Tensor& grad = found[input];
+    return !grad.defined() ? at::zeros_symint(all[input].sym_sizes(), all[input].options())
+           : std::cmp_less(input, xs.size()) ? grad
+                                             : mapping::as_stacked({grad.to_dense()})[0];
+  });
+}
+
+Tensors map_backward_shape(std::string_view /*body*/, at::TensorList xs, at::TensorList args,
+                           std::optional<int64_t> /*chunk_size*/, const Seed& /*seed*/,
+                           at::TensorList /*grads*/, at::IntArrayRef /*outputs*/,
+                           at::IntArrayRef inputs) {
+  const Tensors all = concatenated(xs, args);
+  check_indices(inputs, all.size());
+  return c10::fmap(inputs, [&](int64_t input) {
+    return at::empty_symint(all[input].sym_sizes(), all[input].options());
+  });
+}
+
+Tensors map_backward_autograd(std::string_view body, at::TensorList xs, at::TensorList args,
+                              std::optional<int64_t> chunk_size, const Seed& seed,
+                              at::TensorList grads, at::IntArrayRef outputs,
+                              at::IntArrayRef inputs) {
+  const Tensors all = concatenated(concatenated(xs, args), grads);
+  if (at::GradMode::is_enabled() && std::ranges::any_of(all, &at::Tensor::requires_grad)) {
+    return map_backward(body, xs, args, chunk_size, seed, grads, outputs, inputs);
+  }
+  const at::NoGradGuard no_grad;
+  const at::AutoDispatchBelowADInplaceOrView below;
+  return call_map_backward(body, xs, args, chunk_size, seed, grads, outputs, inputs);
+}
+
+}  // namespace crosslane::kernels

@@ -1,0 +1,300 @@
+#include "map/observer.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
+
+#include "core/random_scope.h"
+
+namespace crosslane::mapping {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+
+constexpr DispatchKeySet kBelowObserver(DispatchKeySet::FULL_AFTER, kObserverKey);
+
+thread_local Observer* innermost_observer = nullptr;
+
+size_t count_saved_tensor_hooks() {
+  return at::SavedTensorDefaultHooks::get_tls_state().stack.size();
+}
+
+size_t hash_step(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  size_t hash = std::hash<c10::OperatorHandle>()(op);
+  const auto mix = [&](int64_t value) { hash = c10::hash_combine(hash, value); };
+  graph::for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+    if (tensor.defined() && !tensor.is_nested()) {
+      mix(static_cast<int64_t>(tensor.scalar_type()));
+      for (const c10::SymInt& size : tensor.sym_sizes()) {
+        mix(size.maybe_as_int().value_or(-1));
+      }
+    }
+  });
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isInt()) {
+      mix(argument.toInt());
+    } else if (argument.isIntList()) {
+      for (const c10::IValue& item : argument.toListRef()) {
+        mix(item.toInt());
+      }
+    }
+  }
+  return hash;
+}
+
+bool makes_temporary(const c10::FunctionSchema& schema) {
+  const std::string& name = schema.name();
+  return name == "aten::zeros" || name == "aten::ones" || name == "aten::full" ||
+         name == "aten::empty" || name == "aten::eye" || name == "aten::clone" ||
+         name.starts_with("aten::lift_fresh") || name.starts_with("aten::new_") ||
+         name.ends_with("_like");
+}
+
+bool writes_slices_to_shared(const functorch::VmapLayer& layer, const c10::OperatorHandle& op,
+                             c10::ArrayRef<c10::IValue> arguments) {
+  if (arguments.empty() || !arguments[0].isTensor() || !op.schema().is_mutable({c10::SchemaArgType::input, 0}) ||
+      layer.is_sliced(arguments[0].toTensor())) {
+    return false;
+  }
+  bool differs_by_slice = op.hasTag(at::Tag::nondeterministic_seeded);
+  graph::for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+    differs_by_slice = differs_by_slice || (tensor.defined() && layer.is_sliced(tensor));
+  });
+  return differs_by_slice;
+}
+
+/// Keeps vmap's warning about an op with no batching rule for `explain_map`: there is nothing that
+/// the user could do about it.
+class UnbatchedOpWarnings final : public c10::WarningHandler {
+ public:
+  explicit UnbatchedOpWarnings(std::string& op_name) : op_name_(op_name) {}
+
+  void process(const c10::Warning& warning) override {
+    constexpr std::string_view kLead = "not yet implemented the batching rule for ";
+    const std::string& message = warning.msg();
+    if (const size_t lead = message.find(kLead); lead != std::string::npos) {
+      const size_t start = lead + kLead.size();
+      op_name_ = message.substr(start, message.find(". ", start) - start);
+    } else {
+      others_->process(warning);
+    }
+  }
+
+ private:
+  std::string& op_name_;
+  c10::WarningHandler* others_ = c10::WarningUtils::get_warning_handler();
+  c10::WarningUtils::WarningHandlerGuard installed_{this};
+};
+
+}  // namespace
+
+Tensors Observer::run(at::TensorList slices) {
+  slices_ = slices;
+  saved_tensor_hooks_ = count_saved_tensor_hooks();
+  Tensors outputs;
+  try {
+    Observer* const enclosing = std::exchange(innermost_observer, this);
+    const auto restore = c10::make_scope_exit([&] { innermost_observer = enclosing; });
+    auto keys = c10::impl::tls_local_dispatch_key_set();
+    const c10::impl::ForceDispatchKeyGuard observing(keys.included_.add(kObserverKey),
+                                                     keys.excluded_.remove(kObserverKey));
+    outputs = body_.run(slices);
+  } catch (const std::exception& error) {
+    if (!verdict_ || !body_.recoverable(error)) {
+      throw;
+    }
+  }
+  if (verdict_) {
+    std::rethrow_exception(verdict_);
+  }
+  return outputs;
+}
+
+void Observer::see_op(const c10::OperatorHandle& op, DispatchKeySet keys,
+                      torch::jit::Stack* stack) {
+  Observer* const observer = innermost_observer;
+  if (observer == nullptr) {
+    op.redispatchBoxed(keys & kBelowObserver, stack);
+  } else if (observer->depth_ > 0) {
+    observer->run_op(op, keys, *stack);
+  } else if (c10::impl::tls_is_dispatch_key_excluded(kRandomScopeKey)) {
+    // torch.tensor switches this key off while it fills a tensor, which then comes as lift_fresh.
+    if (observer->options_.recorder != nullptr) {
+      observer->options_.recorder->note_value_read(op);
+    }
+    observer->run_op(op, keys, *stack);
+  } else {
+    observer->see_body_op(op, keys, *stack);
+  }
+}
+
+void Observer::see_body_op(const c10::OperatorHandle& op, DispatchKeySet keys,
+                           torch::jit::Stack& stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  {
+    // What we do here with the tensors is no part of the body.
+    const c10::impl::ExcludeDispatchKeyGuard unobserved(kObserverKey);
+    const auto arguments = torch::jit::last(stack, schema.arguments().size());
+    check_step(op, arguments);
+    if (options_.recorder != nullptr) {
+      options_.recorder->note_arguments(op, arguments, temporaries_);
+    }
+    for (auto argument = stack.end() - std::ssize(arguments); argument != stack.end(); ++argument) {
+      if (options_.measures && argument->isGenerator()) {
+        *argument = argument->toGenerator().clone();
+      }
+    }
+  }
+  {
+    const UnbatchedOpWarnings quiet(measures_.unbatched_op);
+    run_op(op, keys, stack);
+  }
+  const c10::impl::ExcludeDispatchKeyGuard unobserved(kObserverKey);
+  if (options_.slice_temporaries && makes_temporary(schema) && schema.returns().size() == 1) {
+    slice_temporary(stack.back());
+  }
+  const auto results = torch::jit::last(stack, schema.returns().size());
+  temporaries_.after(op, results);
+  if (options_.recorder != nullptr) {
+    options_.recorder->note_results(results);
+  }
+}
+
+void Observer::check_step(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  if (const auto foreign = temporaries_.before(op, arguments)) {
+    refuse_write(op, *foreign);
+  }
+  if (options_.layer != nullptr && writes_slices_to_shared(*options_.layer, op, arguments)) {
+    stop(std::string(kWritesToSharedTemporary));
+  }
+  if (count_saved_tensor_hooks() != saved_tensor_hooks_) {
+    // A checkpoint would call its function in backward, on slices of a vmap that is long gone.
+    if (options_.layer != nullptr) {
+      stop("the body uses saved-tensor hooks, as torch.utils.checkpoint does");
+    }
+    if (options_.recorder != nullptr) {
+      options_.recorder->give_up("uses saved-tensor hooks, as torch.utils.checkpoint does");
+    }
+  }
+  if (options_.measures || options_.expected != nullptr) {
+    follow_trail(hash_step(op, arguments));
+    has_drawn_ = has_drawn_ || graph::is_random(op, arguments);
+  }
+}
+
+void Observer::follow_trail(size_t step) {
+  const size_t position = measures_.trail.size();
+  measures_.trail.push_back(step);
+  // Starting again after a draw would make the numbers depend on what is cached.
+  if (const Trail* expected = options_.expected;
+      expected != nullptr && !has_drawn_ &&
+      (position >= expected->size() || (*expected)[position] != step)) {
+    stop("the body has changed since it was planned");
+  }
+}
+
+void Observer::run_op(const c10::OperatorHandle& op, DispatchKeySet keys,
+                      torch::jit::Stack& stack) {
+  ++depth_;
+  const auto leave = c10::make_scope_exit([&] { --depth_; });
+  const c10::DeviceType device = slices_[0].device().type();
+  const bool autocasts = options_.layer != nullptr && at::autocast::is_autocast_available(device) &&
+                         at::autocast::is_autocast_enabled(device);
+  if (!autocasts && !options_.measures) {
+    const c10::impl::ExcludeDispatchKeyGuard unobserved(kObserverKey);
+    op.redispatchBoxed(keys & kBelowObserver, &stack);
+    return;
+  }
+
+  const c10::SymInt bytes_before = measures_.slice_bytes;
+  // Autocast lies below vmap, where it would see other ops than a loop calls: linear as a product
+  // and a sum, for one. So it is applied here, and kept from what a batching rule calls.
+  const DispatchKey cast = autocasts
+                               ? at::autocast::get_autocast_dispatch_key_from_device_type(device)
+                               : DispatchKey::Undefined;
+  if (autocasts && op.hasKernelForDispatchKey(cast) && !op.isKernelFallthroughKernel(cast) &&
+      op.schema().name().starts_with("aten::")) {
+    op.callBoxedForDispatchKey(cast, stack);
+  } else {
+    const bool calls_other_ops =
+        op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) ||
+        !op.schema().name().starts_with("aten::");
+    const c10::impl::ExcludeDispatchKeyGuard uncast(
+        autocasts && !calls_other_ops ? DispatchKeySet(cast) : DispatchKeySet());
+    op.redispatchBoxed(keys & kBelowObserver, &stack);
+  }
+
+  // Count at the innermost op, so that what a composite op makes on the way counts too.
+  const auto& returns = op.schema().returns();
+  if (options_.measures && measures_.slice_bytes.is_same(bytes_before) && !returns.empty() &&
+      returns[0].alias_info() == nullptr) {
+    graph::for_each_tensor(torch::jit::last(stack, returns.size()), [&](const at::Tensor& result) {
+      if (result.defined() && options_.layer->is_sliced(result)) {
+        measures_.slice_bytes += result.sym_numel() * result.element_size();
+      }
+    });
+  }
+}
+
+void Observer::slice_temporary(c10::IValue& result) const {
+  if (result.isTensor() && !options_.layer->is_sliced(result.toTensor())) {
+    result = options_.layer->slices_of(
+        options_.layer->batch_of(result.toTensor()).clone(at::MemoryFormat::Contiguous));
+  }
+}
+
+void Observer::refuse_write(const c10::OperatorHandle& op, const at::Tensor& target) {
+  std::string name = c10::str("a tensor of shape ", target.sym_sizes(),
+                              " that is in args or that the body closes over");
+  for (size_t index = slices_.size(); index-- > 0;) {
+    if (memory_of(slices_[index]) == memory_of(target)) {
+      name = body_.slice_name(index);
+    }
+  }
+  verdict_ = std::make_exception_ptr(
+      Refusal(c10::str("crosslane.map: ", op.schema().name(), " would mutate ", name,
+                       " in place; a body may write only to tensors that it made, so clone it ",
+                       "first, or return the new value")));
+  std::rethrow_exception(verdict_);
+}
+
+void Observer::stop(const std::string& reason) {
+  if (!verdict_) {
+    verdict_ = std::make_exception_ptr(c10::Error(reason));
+  }
+  std::rethrow_exception(verdict_);
+}
+
+Observer::Enclosing::Enclosing() : observer_(std::exchange(innermost_observer, nullptr)) {}
+
+Observer::Enclosing::~Enclosing() {
+  innermost_observer = observer_;
+}
+
+Recorder* Observer::Enclosing::recorder() const {
+  return observer_ != nullptr && observer_->depth_ == 0 ? observer_->options_.recorder : nullptr;
+}
+
+void Observer::Enclosing::note(const Recording& inner, at::TensorList xs,
+                               std::optional<int64_t> chunk_size, at::TensorList results,
+                               const c10::SymInt& bytes) const {
+  if (observer_ == nullptr) {
+    return;
+  }
+  observer_->measures_.slice_bytes += bytes;
+  if (observer_->depth_ > 0) {
+    return;
+  }
+  observer_->has_drawn_ = true;  // The inner body may have.
+  observer_->follow_trail(bytes.maybe_as_int().value_or(-1));
+  if (Recorder* outer = recorder()) {
+    outer->note_nested_map(inner, xs, chunk_size, results, observer_->temporaries_);
+  }
+  for (const at::Tensor& result : results) {
+    observer_->temporaries_.adopt(result);
+  }
+}
+
+}  // namespace crosslane::mapping

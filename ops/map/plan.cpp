@@ -1,0 +1,144 @@
+#include "map/plan.h"
+
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+#include <ATen/SavedTensorHooks.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
+
+#include <mutex>
+
+#include "core/random_scope.h"
+#include "map/runs.h"
+
+namespace crosslane::mapping {
+namespace {
+
+/// A share of the last-level cache. An accelerator needs much more to be kept busy.
+constexpr int64_t kChunkBytesPerThread = int64_t{4} << 20;
+constexpr int64_t kChunkBytesOnAccelerator = int64_t{256} << 20;
+/// Chunks cost a second forward pass, which a job of a few of them does not win back.
+constexpr int64_t kChunksWorthSplitting = 4;
+constexpr size_t kMaxCachedPlans = 1024;
+
+struct PlanCache {
+  static PlanCache& get() {
+    static PlanCache cache;
+    return cache;
+  }
+
+  std::mutex mutex;
+  std::unordered_map<size_t, std::shared_ptr<const Plan>> plans;
+};
+
+size_t cache_key(const Body& body, at::TensorList xs) {
+  size_t key = body.identity();
+  for (const at::Tensor& x : xs) {
+    for (const c10::SymInt& size : x.sym_sizes().slice(1)) {
+      key = c10::hash_combine(key, size.maybe_as_int().value_or(-1));
+    }
+  }
+  return key;
+}
+
+Probe try_vmap(Body& body, at::TensorList first_slices, bool slice_temporaries) {
+  const functorch::VmapLayer layer(1);
+  const Tensors slices =
+      c10::fmap(first_slices, [&](const at::Tensor& x) { return layer.slices_of(x); });
+  Recorder recorder(slices, {}, &layer);
+  Observer observer(body, {.layer = &layer,
+                           .slice_temporaries = slice_temporaries,
+                           .measures = true,
+                           .recorder = &recorder});
+  const Tensors outputs = observer.run(slices);
+
+  Probe found;
+  found.plan.vectorised = true;
+  found.plan.slice_temporaries = slice_temporaries;
+  found.plan.measures = observer.measures();
+  found.recording = recorder.finish(outputs, observer.temporaries());
+  for (const at::Tensor& shared : found.recording.args) {
+    found.plan.shared_bytes += shared.sym_numel() * shared.element_size();
+  }
+  for (const at::Tensor& output : outputs) {
+    found.differentiable.push_back(functorch::unwrapped(output).requires_grad());
+  }
+  return found;
+}
+
+}  // namespace
+
+c10::SymInt Plan::budget(c10::Device device) const {
+  // Each chunk reads the shared tensors and makes their gradients, so it should outweigh them.
+  return shared_bytes.max(device.is_cpu() ? kChunkBytesPerThread * at::get_num_threads()
+                                          : kChunkBytesOnAccelerator);
+}
+
+bool Plan::fits_at_once(const c10::SymInt& slices, c10::Device device,
+                        std::optional<int64_t> asked) const {
+  return asked ? slices <= *asked
+               : slices * measures.slice_bytes <= budget(device) * kChunksWorthSplitting;
+}
+
+c10::SymInt Plan::chunk_size(const c10::SymInt& slices, c10::Device device,
+                             std::optional<int64_t> asked) const {
+  if (!vectorised) {
+    return 1;
+  }
+  if (fits_at_once(slices, device, asked)) {
+    return slices;
+  }
+  return asked ? *asked : (budget(device) / measures.slice_bytes).max(1);
+}
+
+Probe probe(Body& body, at::TensorList xs) {
+  const RandomScope own_numbers(0);
+  const auto hooks = at::SavedTensorDefaultHooks::get_tls_state();
+  auto without_hooks = hooks;
+  without_hooks.stack = {};
+  at::SavedTensorDefaultHooks::set_tls_state(without_hooks);
+  const auto restore =
+      c10::make_scope_exit([&] { at::SavedTensorDefaultHooks::set_tls_state(hooks); });
+
+  Probe found;
+  for (const bool slice_temporaries : {false, true}) {
+    const auto failure = attempt(body, [&] {
+      found = try_vmap(body, xs[0].sym_size(0) == 0 ? zero_slices(xs, 1) : narrow_all(xs, 0, 1),
+                       slice_temporaries);
+    });
+    if (!failure) {
+      return found;
+    }
+    found.plan.obstacle = *failure;
+    if (*failure != kWritesToSharedTemporary) {
+      break;
+    }
+  }
+  found.recording.obstacle = "cannot be vectorised";
+  return found;
+}
+
+std::shared_ptr<const Plan> cached_plan(const Body& body, at::TensorList xs) {
+  const size_t key = cache_key(body, xs);
+  PlanCache& cache = PlanCache::get();
+  const std::scoped_lock lock(cache.mutex);
+  const auto found = cache.plans.find(key);
+  return found == cache.plans.end() ? nullptr : found->second;
+}
+
+void cache_plan(const Body& body, at::TensorList xs, std::shared_ptr<const Plan> plan) {
+  // A symbol would keep its tracer alive, and means nothing outside it.
+  if (plan &&
+      (plan->measures.slice_bytes.is_heap_allocated() || plan->shared_bytes.is_heap_allocated())) {
+    return;
+  }
+  const size_t key = cache_key(body, xs);
+  PlanCache& cache = PlanCache::get();
+  const std::scoped_lock lock(cache.mutex);
+  if (cache.plans.size() >= kMaxCachedPlans) {
+    cache.plans.clear();
+  }
+  cache.plans[key] = std::move(plan);
+}
+
+}  // namespace crosslane::mapping

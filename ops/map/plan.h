@@ -1,0 +1,42 @@
+// Finding out how a body can run, by trying it on one slice.
+#pragma once
+
+#include "map/observer.h"
+
+namespace crosslane::mapping {
+
+struct Plan {
+  bool vectorised = false;
+  bool slice_temporaries = false;
+  /// What vmap said, if it refused the body.
+  std::string obstacle;
+  Observer::Measures measures;
+  /// The size of the tensors that all slices share.
+  c10::SymInt shared_bytes = 0;
+
+  bool fits_at_once(const c10::SymInt& slices, c10::Device device,
+                    std::optional<int64_t> asked) const;
+  /// How many slices run at once: all of a small job, and else as many as stay in the cache.
+  c10::SymInt chunk_size(const c10::SymInt& slices, c10::Device device,
+                         std::optional<int64_t> asked) const;
+
+ private:
+  c10::SymInt budget(c10::Device device) const;
+};
+
+struct Probe {
+  Plan plan;
+  Recording recording;
+  /// Whether each output depends on a tensor that requires grad.
+  std::vector<bool> differentiable;
+};
+
+/// Runs the body on the first slice, or on zeros if there is none. The run leaves no trace in any
+/// generator or saved-tensor hook, so a call behaves the same with a cached plan as without.
+Probe probe(Body& body, at::TensorList xs);
+
+/// Only plans are cached, never results. The observer checks a plan's trail as the body runs.
+std::shared_ptr<const Plan> cached_plan(const Body& body, at::TensorList xs);
+void cache_plan(const Body& body, at::TensorList xs, std::shared_ptr<const Plan> plan);
+
+}  // namespace crosslane::mapping

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <unordered_set>
+
+namespace crosslane::mapping {
+
+/// The memory behind a tensor, the same for all its views.
+const void* memory_of(const at::Tensor& tensor);
+
+/// The tensors that a body made itself, which are all that it may write to.
+///
+/// Bare addresses are enough: one that is freed can only go to something newer than the body.
+class Temporaries {
+ public:
+  bool owns(const at::Tensor& tensor) const { return memory_.contains(memory_of(tensor)); }
+  void adopt(const at::Tensor& tensor);
+
+  /// Call before an op. Returns the first tensor not of the body's making that it would write to.
+  std::optional<at::Tensor> before(const c10::OperatorHandle& op,
+                                   c10::ArrayRef<c10::IValue> arguments);
+  void after(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> results);
+
+ private:
+  std::unordered_set<const void*> memory_;
+  std::unordered_set<const c10::TensorImpl*> handles_;
+  c10::SmallVector<const void*, 8> argument_memory_;
+  c10::SmallVector<const c10::TensorImpl*, 8> argument_handles_;
+  bool takes_sparse_ = false;
+};
+
+}  // namespace crosslane::mapping

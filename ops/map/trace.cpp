@@ -1,0 +1,111 @@
+#include "map/trace.h"
+
+#include <ATen/ATen.h>
+#include <ATen/FunctionalTensorWrapper.h>
+
+#include "core/dispatch.h"
+#include "core/random_scope.h"
+#include "graph/text.h"
+#include "map/observer.h"
+#include "map/runs.h"
+
+namespace crosslane::mapping {
+namespace {
+
+void require_traceable(bool traceable, const std::string& obstacle) {
+  TORCH_CHECK(traceable, "crosslane.map: the body cannot be traced, as it ", obstacle,
+              "; run this map eagerly, or move that out of the body");
+}
+
+/// A copy that requires grad, so that a custom Function or a hook in the body shows itself.
+at::Tensor stand_in(const at::Tensor& input) {
+  if (input.layout() != at::kStrided) {
+    return input;
+  }
+  at::Tensor copy = input.detach().clone(at::MemoryFormat::Contiguous);
+  return copy.requires_grad_(!functorch::is_wrapped(copy) &&
+                             (copy.is_floating_point() || copy.is_complex()));
+}
+
+/// Reading such a tensor replays a write, which a paused tracer would miss.
+bool has_pending_write(const at::Tensor& tensor) {
+  namespace functionalization = at::functionalization::impl;
+  return functionalization::isFunctionalTensor(tensor) &&
+         !functionalization::unsafeGetFunctionalWrapper(tensor)->is_up_to_date();
+}
+
+std::string text_of(const graph::Shape& shape) {
+  return "[" +
+         c10::Join(", ", c10::fmap(shape,
+                                   [](const std::optional<int64_t>& size) {
+                                     return size ? std::to_string(*size) : std::string("?");
+                                   })) +
+         "]";
+}
+
+}  // namespace
+
+Traced trace(Body& body, at::TensorList inputs, size_t slice_count) {
+  const Observer::Enclosing enclosing;
+  const PauseRecording unrecorded;
+  std::optional<RandomScope> own_numbers;
+  if (!mode_is_active(ModeKey::FAKE)) {
+    own_numbers.emplace(0);
+  }
+  // With both on, the body's no_grad blocks and custom Functions stand out.
+  const at::AutoGradMode grad_mode(true);
+  const c10::AutoFwGradMode forward_ad(true);
+  const Tensors stand_ins = c10::fmap(inputs, stand_in);
+  const at::TensorList all(stand_ins);
+  Recorder recorder(all.slice(0, slice_count), all.slice(slice_count), nullptr);
+  Observer observer(body, {.recorder = &recorder});
+  Traced traced;
+  traced.outputs = observer.run(all);
+  traced.recording = recorder.finish(traced.outputs, observer.temporaries());
+  require_traceable(traced.recording.program != nullptr, traced.recording.obstacle);
+  return traced;
+}
+
+std::string trace_closed(Body& body, at::TensorList inputs, size_t slice_count) {
+  TORCH_CHECK_VALUE(slice_count > 0, "crosslane.trace_body: the example slice has no tensors");
+  const Recording recording = trace(body, inputs, slice_count).recording;
+  TORCH_CHECK(recording.args.size() + slice_count == inputs.size(),
+              "crosslane.trace_body: the body closes over a tensor of shape ",
+              recording.args.back().sym_sizes(), ", which its text cannot hold; pass it in args");
+  return graph::print(*recording.program);
+}
+
+Tensors example_slices(at::TensorList xs) {
+  const PauseRecording unrecorded;
+  const bool has_values = !mode_is_active(ModeKey::FAKE) && !mode_is_active(ModeKey::FUNCTIONAL) &&
+                          std::ranges::none_of(xs, has_pending_write) &&
+                          xs[0].sym_size(0).maybe_as_int() > 0;
+  return c10::fmap(has_values ? xs.vec() : zero_slices(xs, 1),
+                   [](const at::Tensor& x) { return x.select(0, 0); });
+}
+
+void check_inputs(const graph::Program& program, at::TensorList xs, at::TensorList args) {
+  TORCH_CHECK_VALUE(
+      xs.size() == program.slice_count && xs.size() + args.size() == program.inputs.size(),
+      "crosslane.map: the body takes ", program.slice_count, " tensors in xs and ",
+      program.inputs.size() - program.slice_count, " in args, but got ", xs.size(), " and ",
+      args.size());
+  for (size_t index = 0; index < program.inputs.size(); ++index) {
+    const bool mapped = index < xs.size();
+    const size_t position = mapped ? index : index - xs.size();
+    const at::Tensor& input = mapped ? xs[position] : args[position];
+    TORCH_CHECK_TYPE(input.defined(), "crosslane.map: ", mapped ? "xs[" : "args[", position,
+                     "] is not a tensor");
+    const auto sizes = input.sym_sizes().slice(mapped && input.dim() > 0 ? 1 : 0);
+    const graph::Shape& traced = program.inputs[index];
+    const auto fits = [](const c10::SymInt& size, const std::optional<int64_t>& fixed) {
+      return !fixed || size == *fixed;
+    };
+    TORCH_CHECK_VALUE(std::ranges::equal(sizes, traced, fits),
+                      "crosslane.map: ", mapped ? "a slice of xs[" : "args[", position,
+                      "] has shape ", sizes, " but the body was traced for ", text_of(traced),
+                      "; trace it again with this shape");
+  }
+}
+
+}  // namespace crosslane::mapping

@@ -1,0 +1,54 @@
+// Tensors that own a C++ object through their storage. Unlike a custom class, they pass through
+// every tracer and compiler as ordinary values.
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include <memory>
+
+namespace crosslane {
+
+template <typename Cargo>
+class Carrier {
+ public:
+  /// A tensor of the given shape whose elements are all one zero, and which owns `cargo`.
+  static at::Tensor make(Cargo cargo, at::IntArrayRef sizes, const at::TensorOptions& options) {
+    auto hold = std::make_unique<Hold>(std::move(cargo));
+    void* element = hold->host_element.data();
+    if (!options.device().is_cpu()) {
+      hold->device_element = at::empty({1}, options);
+      element = hold->device_element.data_ptr();
+    }
+    const c10::SmallVector<int64_t, 8> strides(sizes.size(), 0);
+    return at::for_blob(element, sizes)
+        .strides(strides)
+        .context(hold.release(), &release)
+        .options(options)
+        .target_device(options.device())
+        .make_tensor();
+  }
+
+  /// Null unless the tensor shares its storage with one that `make` returned.
+  static Cargo* cargo_of(const at::Tensor& tensor) {
+    if (!tensor.defined() || !tensor.has_storage() || tensor.is_meta() ||
+        tensor.key_set().has(c10::DispatchKey::Python)) {
+      return nullptr;
+    }
+    auto* hold = tensor.storage().data_ptr().template cast_context<Hold>(&release);
+    return hold != nullptr ? &hold->cargo : nullptr;
+  }
+
+ private:
+  struct Hold {
+    explicit Hold(Cargo owned) : cargo(std::move(owned)) {}
+
+    Cargo cargo;
+    // Real memory, as a compiler may reuse the buffer once it is done with the tensor.
+    alignas(16) std::array<std::byte, 16> host_element{};
+    at::Tensor device_element;
+  };
+
+  static void release(void* hold) { delete static_cast<Hold*>(hold); }
+};
+
+}  // namespace crosslane

@@ -1,0 +1,41 @@
+#include "map/kernels.h"
+#include "map/observer.h"
+#include "plugin/mode_kernels.h"
+
+namespace crosslane::plugin {
+
+using c10::DispatchKey;
+
+TORCH_LIBRARY_FRAGMENT(crosslane, m) {
+  def_with_effects(m,
+                   "map(str body, Tensor[] xs, Tensor[] args, int? chunk_size=None, "
+                   "Tensor? seed=None) -> Tensor[]");
+  Kernels(m, "map")
+      .backend<kernels::map>()
+      .autograd<kernels::map_autograd>()
+      .on<kernels::map_autocast>(DispatchKey::AutocastCPU)
+      .on<kernels::map_autocast>(DispatchKey::AutocastCUDA)
+      .on<kernels::map_autocast>(DispatchKey::AutocastPrivateUse1)
+      .functionalize<kernels::prepare_map>()
+      .proxy_and_shape<kernels::prepare_map, kernels::map_shape>()
+      .transforms<kernels::map_inline>();
+
+  m.def(
+      "_map_backward(str body, Tensor[] xs, Tensor[] args, int? chunk_size, Tensor? seed, "
+      "Tensor[] grads, int[] outputs, int[] inputs) -> Tensor[]",
+      {at::Tag::pt2_compliant_tag});
+  Kernels(m, "_map_backward")
+      .backend<kernels::map_backward>()
+      .autograd<kernels::map_backward_autograd>()
+      .proxy_and_shape<as_it_is, kernels::map_backward_shape>();
+
+  // Python implements this, where there is one.
+  m.def("_is_exporting() -> bool");
+}
+
+TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, m) {
+  static_assert(mapping::kObserverKey == DispatchKey::TESTING_ONLY_GenericMode);
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&mapping::Observer::see_op>());
+}
+
+}  // namespace crosslane::plugin

@@ -1,0 +1,51 @@
+#include "plugin/mode_kernels.h"
+
+#include <ATen/FunctionalTensorWrapper.h>
+
+namespace crosslane::plugin {
+namespace {
+
+namespace functionalization = at::functionalization::impl;
+
+template <typename Convert>
+void convert_tensors(Stack& stack, size_t count, const Convert& convert) {
+  for (auto value = stack.end() - static_cast<ptrdiff_t>(count); value != stack.end(); ++value) {
+    if (value->isTensor()) {
+      *value = convert(value->toTensor());
+    } else if (value->isTensorList()) {
+      *value = c10::fmap(value->toTensorVector(), convert);
+    }
+  }
+}
+
+}  // namespace
+
+void run_fallback(c10::DispatchKey key, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  Stack* stack) {
+  // The dispatcher gives out no fallback as such, but an op with no kernels has nothing else.
+  static const auto bare = c10::Dispatcher::singleton().findSchemaOrThrow("crosslane::_bare", "");
+  bare.getComputedKernelForDispatchKey(key).callBoxed(op, keys, stack);
+}
+
+void run_below_functionalization(const c10::OperatorHandle& op, Stack& stack) {
+  convert_tensors(stack, op.schema().arguments().size(), [](const at::Tensor& tensor) {
+    if (!tensor.defined() || !functionalization::isFunctionalTensor(tensor)) {
+      return tensor;
+    }
+    functionalization::sync(tensor);
+    return functionalization::from_functional_tensor(tensor);
+  });
+  {
+    const at::AutoDispatchSkipFunctionalize below;
+    op.callBoxed(stack);
+  }
+  convert_tensors(stack, op.schema().returns().size(), [](const at::Tensor& tensor) {
+    return functionalization::to_functional_tensor(tensor);
+  });
+}
+
+TORCH_LIBRARY(crosslane, m) {
+  m.def("_bare(Tensor tensor) -> ()");
+}
+
+}  // namespace crosslane::plugin

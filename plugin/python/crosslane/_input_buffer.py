@@ -1,0 +1,127 @@
+"""Sums of tensors that arrive from several places."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crosslane._lane import LaneLike, name_of
+from crosslane._native import classes, is_recording, ops
+
+_first_use = threading.Lock()
+
+
+class InputBuffer:
+    """A fixed number of slots, each of which sums the tensors added to it.
+
+    Give it the number of slots, or a tensor or None for each. Several threads may call it at once.
+    """
+
+    def __init__(self, size: int | Sequence[Tensor | None]) -> None:
+        if isinstance(size, int) and size < 0:
+            raise ValueError(f"crosslane.InputBuffer: size is {size}; it cannot be negative")
+        # A tracer cannot see into the C++ buffer, so the slots stay here until the first eager use.
+        self._slots: list[Tensor | None] = [None] * size if isinstance(size, int) else list(size)
+        self._size = len(self._slots)
+        self._handed_over = False
+        self._native: Any = None
+        for tensor in self._slots:
+            _check_tensor(tensor)
+        if not is_recording() and any(tensor is not None for tensor in self._slots):
+            self._eager()  # Notes the streams that made the tensors.
+
+    def add(
+        self,
+        pos: int,
+        tensor: Tensor | None,
+        producer_stream: LaneLike | None = None,
+        consumer_stream: LaneLike | None = None,
+    ) -> None:
+        """Add a tensor that one stream made to a slot that another will read. None is ignored."""
+        _check_tensor(tensor)
+        producer = None if producer_stream is None else name_of(producer_stream)
+        consumer = None if consumer_stream is None else name_of(consumer_stream)
+        if not self._is_traced():
+            self._eager().add(pos, tensor, producer, consumer)
+            return
+        total = self[pos]
+        if tensor is None:
+            return
+        if total is not None:
+            tensor = ops.input_buffer_add(total, tensor, producer, consumer)
+        elif producer is not None or consumer is not None:
+            tensor = ops.input_buffer_add(torch.zeros_like(tensor), tensor, producer, consumer)
+        self._slots[pos] = tensor
+
+    def __getitem__(self, pos: int) -> Tensor | None:
+        """The sum so far, or None if nothing was added."""
+        if not self._is_traced():
+            total: Tensor | None = self._eager().__getitem__(pos)
+            return total
+        self._check_in_use()
+        if not 0 <= pos < self._size:
+            raise IndexError(
+                f"crosslane.InputBuffer: slot {pos} is out of range; "
+                f"the buffer has {self._size} slots"
+            )
+        return self._slots[pos]
+
+    def __len__(self) -> int:
+        return self._size
+
+    def variables(self) -> list[Tensor | None]:
+        """Hand all slots over, and end the buffer's use."""
+        if not self._is_traced():
+            totals: list[Tensor | None] = self._eager().variables()
+            return totals
+        self._check_in_use()
+        totals, self._slots, self._handed_over = self._slots, [], True
+        return totals
+
+    def _is_traced(self) -> bool:
+        if not is_recording():
+            return False
+        if self._native is not None and not torch.compiler.is_dynamo_compiling():
+            raise RuntimeError(
+                "crosslane.InputBuffer: this buffer was in use before tracing began; "
+                "make the buffer inside the traced code"
+            )
+        return self._native is None
+
+    def _check_in_use(self) -> None:
+        if self._handed_over:
+            raise RuntimeError(
+                "crosslane.InputBuffer: variables() has handed the slots over; make a new buffer"
+            )
+
+    def _eager(self) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.graph_break("this InputBuffer was in use before the compiled code")
+        if self._native is None:
+            with _first_use:
+                if self._native is None:
+                    self._check_in_use()
+                    self._native = classes.InputBuffer.from_tensors(self._slots)
+                    self._slots = []
+        return self._native
+
+
+def _check_tensor(tensor: object) -> None:
+    if tensor is not None and not isinstance(tensor, Tensor):
+        raise TypeError(
+            f"crosslane.InputBuffer: a slot takes a tensor or None, not a {type(tensor).__name__}"
+        )
+
+
+def accumulate(tensors: list[Tensor]) -> Tensor:
+    """Sum tensors of one shape, dtype and device in one pass. Half types add in float32."""
+    total: Tensor = torch.ops.crosslane.accumulate(tensors)
+    return total
+
+
+def fan_out(tensor: Tensor, n: int) -> list[Tensor]:
+    """Return `n` views of a tensor, whose gradients are summed by `accumulate`."""
+    uses: list[Tensor] = torch.ops.crosslane.fan_out(tensor, n)
+    return uses

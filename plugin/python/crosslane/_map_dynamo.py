@@ -1,0 +1,108 @@
+"""Map under Dynamo. All that rests on Dynamo's private interfaces is in this file.
+
+Dynamo traces the body as the subgraph of a higher-order op, which makes it lift what the body
+closes over and guard the Python values that it reads. Markers at the two ends of the subgraph give
+Dynamo the right shapes, and tell the op, when it is called, what is mapped.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.exc import Unsupported
+from torch._dynamo.utils import get_current_node
+from torch._higher_order_ops import BaseHOP
+from torch._ops import HigherOrderOperator
+
+from crosslane import _map
+from crosslane._map_body import flatten, unflatten
+
+
+@torch.compiler.allow_in_graph
+def _slice_of(xs: Tensor) -> Tensor:
+    return xs.new_empty(xs.shape[1:])
+
+
+@torch.compiler.allow_in_graph
+def _stacked(output: Tensor, xs: Tensor) -> Tensor:
+    node = get_current_node()
+    obstacle = _find_obstacle(node.graph) if node is not None else None
+    if obstacle is not None:
+        # A graph break, or with fullgraph=True the user's error.
+        raise Unsupported(f"crosslane.map: the body cannot be traced, as it {obstacle}")
+    return output.expand(xs.shape[0], *output.shape).clone(memory_format=torch.contiguous_format)
+
+
+def _find_obstacle(graph: fx.Graph) -> str | None:
+    for node in graph.nodes:
+        name = getattr(node.target, "__name__", str(node.target))
+        if name == "autograd_function_apply":
+            return "calls a custom autograd.Function, whose backward would be lost"
+        if name == "register_hook":
+            return "registers a hook on a tensor, which would be lost"
+        if isinstance(node.target, HigherOrderOperator) and node.target is not _map_op:
+            return f"calls the higher-order op {name}"
+        if node.meta.get("unbacked_bindings"):
+            return f"calls {name}, whose result or shape depends on a tensor's values"
+        if name in ("_vmap_increment_nesting", "_grad_increment_nesting", "_jvp_increment_nesting"):
+            return "calls a torch.func transform"
+    return None
+
+
+class _MapOp(BaseHOP):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__("crosslane_map")
+
+    def __call__(self, subgraph: fx.GraphModule, *operands: Any, chunk_size: int | None) -> Any:
+        body, mapped = _without_markers(subgraph)
+        xs = [operands[index] for index in mapped]
+        # Symbolic floats come as tensors, and the text holds numbers.
+        shared = [float(one) if isinstance(one, torch.SymFloat) else one for one in operands]
+        return _map.run(lambda slices: body(*shared, *slices), xs, (), chunk_size)
+
+
+def _without_markers(subgraph: fx.GraphModule) -> tuple[fx.GraphModule, list[int]]:
+    """Return the body, which takes its slices last, and the operands that those are slices of."""
+    found: tuple[fx.GraphModule, list[int]] | None = subgraph.__dict__.get("_crosslane_body")
+    if found is None:
+        graph = copy.deepcopy(subgraph.graph)
+        operands = list(graph.find_nodes(op="placeholder"))
+        last, mapped = operands[-1], []
+        for node in list(graph.nodes):
+            if node.target is _slice_of:
+                mapped.append(operands.index(node.args[0]))
+                with graph.inserting_after(last):
+                    last = graph.placeholder(f"slice_{len(mapped)}")
+                node.replace_all_uses_with(last)
+                graph.erase_node(node)
+            elif node.target is _stacked:
+                node.replace_all_uses_with(node.args[0])
+                graph.erase_node(node)
+        found = subgraph.__dict__["_crosslane_body"] = fx.GraphModule(subgraph, graph), mapped
+    return found
+
+
+_map_op = _MapOp()
+_run_eagerly = torch.compiler.disable(_map.run, reason="crosslane.map runs this call eagerly")
+
+
+def capture(f: Callable[..., Any], xs: Any, args: tuple[Any, ...], chunk_size: int | None) -> Any:
+    """Run a map in code that Dynamo is tracing."""
+    leaves, spec = flatten(xs)
+    is_valid = len(leaves) > 0 and all(
+        isinstance(leaf, Tensor) and leaf.dim() > 0 and leaf.shape[0] == leaves[0].shape[0]
+        for leaf in leaves
+    )
+    # After a graph break this function runs uncompiled, and Dynamo must stay out of the body.
+    if not is_valid or not torch.compiler.is_dynamo_compiling():
+        return _run_eagerly(f, xs, args, chunk_size)
+
+    def marked_body() -> Any:
+        outputs = f(unflatten([_slice_of(leaf) for leaf in leaves], spec), *args)
+        results, structure = flatten(outputs)
+        stacked = [None if one is None else _stacked(one, leaves[0]) for one in results]
+        return unflatten(stacked, structure)
+
+    return _map_op(marked_body, chunk_size=chunk_size)
