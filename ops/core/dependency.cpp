@@ -53,9 +53,16 @@ at::Tensor make_phony(c10::Device device) {
   return at::empty({0}, at::TensorOptions(device).dtype(at::kFloat));
 }
 
+void bypass_fork(const at::Tensor& result, const at::Tensor& phony) {
+  const auto& fork_node = phony.grad_fn();
+  const auto& node = result.grad_fn();
+  if (node && fork_node && typeid(*fork_node.get()) == typeid(torch::autograd::CppNode<Fork>)) {
+    node->set_next_edge(1, fork_node->next_edge(0));
+  }
+}
+
 std::tuple<at::Tensor, at::Tensor> fork(const at::Tensor& tensor) {
-  static const auto op = find_op<decltype(kernels::fork)>("crosslane::fork");
-  return op.call(tensor);
+  return {tensor, call_phony_of(tensor)};
 }
 
 at::Tensor join(const at::Tensor& tensor, const at::Tensor& phony) {
@@ -99,6 +106,7 @@ at::Tensor join_autograd(const at::Tensor& tensor, const at::Tensor& phony) {
     return alias_of(tensor);
   }
   at::Tensor joined = Join::apply(tensor, phony);
+  bypass_fork(joined, phony);
   allow_writes(joined, tensor);
   return joined;
 }

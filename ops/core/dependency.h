@@ -1,6 +1,6 @@
 // The kernels of fork and join.
 //
-//     x ──► view ──► ...        y ──► Join ──► ...
+//     x ──► ...                 y ──► Join ──► ...
 //     └───► Fork ──► phony ────────────┘              in backward, x's maker waits for Join
 #pragma once
 
@@ -10,6 +10,10 @@ namespace crosslane {
 
 /// A tensor with no elements, on a device.
 at::Tensor make_phony(c10::Device device);
+
+/// Leads the second edge of `result`'s new node straight to what `phony` was forked from. The order
+/// is the same, and backward has one node less to run.
+void bypass_fork(const at::Tensor& result, const at::Tensor& phony);
 
 namespace kernels {
 

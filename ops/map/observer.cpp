@@ -133,6 +133,11 @@ void Observer::see_op(const c10::OperatorHandle& op, DispatchKeySet keys,
 void Observer::see_body_op(const c10::OperatorHandle& op, DispatchKeySet keys,
                            torch::jit::Stack& stack) {
   const c10::FunctionSchema& schema = op.schema();
+  // torch.tensor detaches its result in place, which vmap cannot do and a new tensor does not need.
+  if (options_.slice_temporaries && schema.name() == "aten::detach_" &&
+      !functorch::unwrapped(stack.back().toTensor()).requires_grad()) {
+    return;
+  }
   {
     // What we do here with the tensors is no part of the body.
     const c10::impl::ExcludeDispatchKeyGuard unobserved(kObserverKey);

@@ -1,5 +1,6 @@
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "core/dependency.h"
 #include "core/dispatch.h"
 #include "core/transfer.h"
 #include "core/views.h"
@@ -149,6 +150,9 @@ at::Tensor portal_orange_autograd(const at::Tensor& ticket, const at::Tensor& ph
   // A skip that needs no gradient must not get one through the phony.
   const bool tied = ticket.requires_grad() || route == Route::kMail;
   at::Tensor skip = PortalOrange::apply(ticket, tied ? phony : phony.detach(), payload, route);
+  if (ticket.requires_grad()) {
+    bypass_fork(skip, phony);
+  }
   if (route == Route::kView) {
     allow_writes(skip, payload->tensor);
   }

@@ -7,7 +7,7 @@
 
 namespace crosslane {
 
-/// Returns a view of `tensor` and an empty phony. In backward, whatever made `tensor` waits for
+/// Returns `tensor` and an empty phony. In backward, whatever made `tensor` waits for
 /// whatever used the phony.
 CROSSLANE_API std::tuple<at::Tensor, at::Tensor> fork(const at::Tensor& tensor);
 

@@ -3,19 +3,24 @@
 import torch
 from torch import Tensor
 
-from crosslane import _native  # noqa: F401 (TorchScript needs the ops by their full names)
+from crosslane._native import ops
+
+_phony_of = ops._phony_of.default
+_join = ops.join.default
 
 
 def fork(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a view of `tensor` and an empty phony.
+    """Return `tensor` and an empty phony.
 
     In backward, whatever made `tensor` waits for whatever used the phony.
     """
-    forked, phony = torch.ops.crosslane.fork(tensor)
-    return forked, phony
+    if torch.jit.is_scripting():
+        return torch.ops.crosslane.fork(tensor)
+    return tensor, _phony_of(tensor)
 
 
 def join(tensor: Tensor, phony: Tensor) -> Tensor:
     """Return a view of `tensor` that uses `phony`."""
-    joined: Tensor = torch.ops.crosslane.join(tensor, phony)
-    return joined
+    if torch.jit.is_scripting():
+        return torch.ops.crosslane.join(tensor, phony)
+    return _join(tensor, phony)

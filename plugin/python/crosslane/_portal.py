@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from crosslane._lane import Lane, LaneLike, name_of
 from crosslane._native import classes, ops
@@ -109,7 +110,7 @@ class Portal:
 
     def _hide(self, tensor: Tensor) -> Tensor:
         phony: Tensor
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             self._ticket, phony = _blue(tensor)
         else:
             mailbox = self._mailbox
@@ -136,5 +137,5 @@ class Portal:
     def _let_go(self) -> None:
         self._tensor = self._ticket = None
         # The phony's graph leads to the tensor.
-        if not torch.compiler.is_compiling() and self._mailbox is not None:
-            self._mailbox = self._mailbox.detach()
+        if not is_dynamo_compiling() and self._mailbox is not None:
+            self._mailbox = self._mailbox.data
