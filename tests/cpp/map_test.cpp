@@ -1,0 +1,139 @@
+#include <crosslane/map.h>
+
+#include "tests/cpp/checks.h"
+
+namespace crosslane::test {
+namespace {
+
+using torch::autograd::AutogradContext;
+
+template <typename Body>
+Tensor looped(const Body& body, const Tensor& xs) {
+  return at::stack(c10::fmap(xs.unbind(), body));
+}
+
+Tensors layer(at::TensorList slices, at::TensorList args) {
+  return {slices[0].matmul(args[0]).tanh()};
+}
+
+/// Its backward is not its derivative, so a gradient shows which of the two ran.
+struct RoundStraightThrough : torch::autograd::Function<RoundStraightThrough> {
+  static Tensor forward(AutogradContext* /*ctx*/, const Tensor& input) { return input.round(); }
+  static Tensors backward(AutogradContext* /*ctx*/, const Tensors& grads) { return grads; }
+};
+
+/// Small jobs and chunked ones take different paths.
+class Map : public testing::TestWithParam<std::optional<int64_t>> {
+ protected:
+  const Tensor xs = random_leaf({5, 3});
+  const Tensor weight = random_leaf({3, 3});
+};
+
+INSTANTIATE_TEST_SUITE_P(, Map, testing::Values(std::nullopt, 2), [](const auto& instance) {
+  return instance.param ? "Chunked" : "Whole";
+});
+
+TEST_P(Map, DifferentiatesWhatALambdaClosesOver) {
+  torch::nn::Linear linear(3, 2);
+  linear->to(torch::kDouble);
+  const auto body = [&](const Tensor& x) { return linear(x.matmul(weight)).tanh(); };
+  EXPECT_TRUE(same_function(map(body, xs, GetParam()), looped(body, xs),
+                            {xs, weight, linear->weight, linear->bias}));
+}
+
+TEST_P(Map, TakesSeveralInputsAndGivesSeveralOutputs) {
+  const Tensor scales = random_leaf({5});
+  const auto body = [](at::TensorList slices, at::TensorList args) {
+    return Tensors{slices[0].matmul(args[0]) * slices[1], Tensor(), slices[0].argmax()};
+  };
+  const Tensors outputs = map(body, {xs, scales}, {weight}, GetParam());
+  ASSERT_EQ(outputs.size(), 3);
+  EXPECT_TRUE(same_function(outputs[0], xs.mm(weight) * scales.unsqueeze(1), {xs, scales, weight}));
+  EXPECT_FALSE(outputs[1].defined());
+  EXPECT_TRUE(all_close(outputs[2], xs.argmax(1)));
+}
+
+TEST_P(Map, Nests) {
+  const auto outer = [&](const Tensor& x) {
+    return map([&](const Tensor& row) { return row.dot(x); }, weight, GetParam());
+  };
+  EXPECT_TRUE(same_function(map(outer, xs, GetParam()), xs.mm(weight.t()), {xs, weight}));
+}
+
+TEST_P(Map, LoopsOverABodyThatBranchesOnAValue) {
+  const auto body = [](const Tensor& x) { return x.sum().item<double>() > 0 ? 2 * x : -x; };
+  const Tensor both_signs = at::cat({xs, -xs});
+  EXPECT_TRUE(same_function(map(body, both_signs, GetParam()), looped(body, both_signs), {xs}));
+}
+
+TEST_P(Map, KeepsTheBackwardOfACustomFunction) {
+  const auto body = [&](const Tensor& x) { return RoundStraightThrough::apply(x.matmul(weight)); };
+  EXPECT_TRUE(same_function(map(body, xs, GetParam()), looped(body, xs), {xs, weight}));
+}
+
+TEST_P(Map, DrawsForEachSliceAndDifferentiatesTheSameDraws) {
+  const Tensor ones = at::ones({5, 128}).requires_grad_();
+  const Tensor dropped =
+      map([](const Tensor& x) { return at::dropout(x, 0.5, /*train=*/true); }, ones, GetParam());
+  dropped.sum().backward();
+  EXPECT_TRUE(all_close(ones.grad(), dropped));
+  EXPECT_EQ(std::get<0>(at::unique_dim(dropped.detach(), 0)).size(0), 5);
+}
+
+TEST_P(Map, RefusesAWriteToAnInputBeforeItHappens) {
+  const Tensor ones = at::ones({5, 3});
+  const auto body = [](const Tensor& x) { return x.mul_(2); };
+  EXPECT_TRUE(refuses([&] { map(body, ones, GetParam()); }, "crosslane.map"));
+  EXPECT_TRUE(all_close(ones, at::ones({5, 3})));
+}
+
+TEST_P(Map, LetsTheBodysExceptionThroughAndWorksAfterIt) {
+  const auto failing = [](const Tensor& /*x*/) -> Tensor { throw std::domain_error("no"); };
+  EXPECT_THROW(map(failing, xs, GetParam()), std::domain_error);
+  EXPECT_TRUE(all_close(map(layer, xs, weight, GetParam()), xs.mm(weight).tanh()));
+}
+
+TEST_P(Map, RunsAStoredBodyOnOtherInputs) {
+  const std::string text = trace_body(layer, at::zeros_like(xs[0]), at::zeros_like(weight));
+  EXPECT_TRUE(
+      same_function(map(text, xs, weight, GetParam())[0], xs.mm(weight).tanh(), {xs, weight}));
+}
+
+TEST_P(Map, GivesEmptyOutputsForNoSlices) {
+  const Tensor sums = map([](const Tensor& x) { return x.sum(); }, at::ones({0, 3}), GetParam());
+  EXPECT_TRUE(all_close(sums, at::ones({0})));
+}
+
+TEST_P(Map, NamesTheInputWhoseLengthDiffers) {
+  EXPECT_TRUE(refuses([&] { map(layer, {xs, weight}, weight, GetParam()); },
+                      "xs[1] has 3 slices but xs[0] has 5"));
+}
+
+TEST(ExplainMap, SaysWhetherABodyIsVectorised) {
+  const Tensor xs = at::ones({5, 3});
+  const MapExplanation chunked = explain_map(layer, xs, at::ones({3, 3}), 2);
+  EXPECT_TRUE(chunked.vectorised);
+  EXPECT_EQ(chunked.chunk_size, 2);
+
+  const auto reads_a_value = [](at::TensorList slices, at::TensorList /*args*/) {
+    return Tensors{slices[0] * slices[0].sum().item()};
+  };
+  const MapExplanation by_slice = explain_map(reads_a_value, xs);
+  EXPECT_FALSE(by_slice.vectorised);
+  EXPECT_FALSE(by_slice.reason.empty());
+}
+
+TEST(TraceBody, RefusesWhatTheTextCannotHold) {
+  const Tensor example = random_leaf({3});
+  const auto custom = [](at::TensorList slices, at::TensorList /*args*/) {
+    return Tensors{RoundStraightThrough::apply(slices[0])};
+  };
+  const auto undefined = [](at::TensorList /*slices*/, at::TensorList /*args*/) {
+    return Tensors{Tensor()};
+  };
+  EXPECT_TRUE(refuses([&] { trace_body(custom, example); }, "Function"));
+  EXPECT_TRUE(refuses([&] { trace_body(undefined, example); }, "undefined tensor"));
+}
+
+}  // namespace
+}  // namespace crosslane::test
