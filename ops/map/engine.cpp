@@ -31,11 +31,11 @@ class Call {
       : body_(body), xs_(xs), asked_(chunk_size), slices_(count_slices(body, xs, chunk_size)) {}
 
   Tensors run(bool must_record) {
-    if (!must_record && run_as_cached()) {
-      return std::move(outputs_);
-    }
     if (slices_ == 0) {
       return run_on_none();
+    }
+    if (!must_record && run_as_cached()) {
+      return std::move(outputs_);
     }
     // A tracer would take the probe's ops for part of the graph.
     probed_ = is_traced() ? probe_unrecorded() : probe(body_, xs_);
@@ -104,11 +104,13 @@ class Call {
                       "crosslane.map: xs has no slices, and the shapes of the outputs cannot be ",
                       "found without one (", probed_.plan.obstacle, "); handle the empty case ",
                       "before the call");
-    if (!attempt(body_, [&] { outputs_ = as_stacked(run_vectorised(body_, xs_, probed_.plan)); })) {
+    const auto slice_shape = [](const at::Tensor& batch) { return batch.sym_sizes().slice(1).vec(); };
+    if (!attempt(body_, [&] { outputs_ = as_stacked(run_vectorised(body_, xs_, probed_.plan)); }) &&
+        c10::fmap(outputs_, slice_shape) == probed_.shapes) {
       return std::move(outputs_);
     }
-    // Some ops refuse an empty batch. A slice of zeros gives the shapes, and the joins keep the
-    // outputs in the graph without letting its gradient through.
+    // Some ops refuse an empty batch, or misshape it. A slice of zeros gives the shapes, and the
+    // joins keep the outputs in the graph without letting its gradient through.
     const RandomScope own_numbers(0);
     Tensors dummies = zero_slices(xs_, 1);
     for (size_t index = 0; index < dummies.size(); ++index) {

@@ -7,86 +7,22 @@
 #include "core/random_scope.h"
 #include "graph/text.h"
 #include "map/engine.h"
-#include "map/replay.h"
 #include "map/runs.h"
+#include "map/stored_call.h"
 #include "map/trace.h"
 
 namespace crosslane::kernels {
 namespace {
 
 using mapping::concatenated;
+using mapping::has_seed;
 using mapping::ProgramBody;
+using mapping::Seed;
+using mapping::StoredCall;
 using mapping::Tensors;
 using torch::autograd::AutogradContext;
-using Seed = std::optional<at::Tensor>;
 
 Map call_map;
-MapBackward call_map_backward;
-
-/// A parsed body with inputs that fit it.
-struct StoredCall {
-  StoredCall(std::string_view text, at::TensorList mapped, at::TensorList shared,
-             std::optional<int64_t> chunk)
-      : program(graph::parse_cached(text)),
-        slices(mapping::count_slices(ProgramBody(program, {}), mapped, chunk)),
-        xs(mapped.vec()),
-        args(shared.vec()),
-        chunk_size(chunk) {
-    mapping::check_inputs(*program, xs, args);
-  }
-
-  /// Bodies are traced on contiguous tensors, where `contiguous()` before a `view` leaves no op.
-  StoredCall& make_contiguous() {
-    for (Tensors* inputs : {&xs, &args}) {
-      for (at::Tensor& input : *inputs) {
-        const auto is_zero = [](const c10::SymInt& stride) { return stride.maybe_as_int() == 0; };
-        if (input.layout() == at::kStrided && !std::ranges::all_of(input.sym_strides(), is_zero)) {
-          input = input.contiguous();
-        }
-      }
-    }
-    return *this;
-  }
-
-  /// Stand-ins keep a probe from touching tensors that a tracer follows.
-  ProgramBody body_on_stand_ins() const {
-    return {program, c10::fmap(args, [](const at::Tensor& arg) {
-              return at::zeros_symint(arg.sym_sizes(), arg.options());
-            })};
-  }
-
-  mapping::Plan plan_on_stand_ins() const {
-    const PauseRecording unrecorded;
-    const mapping::Observer::Enclosing unobserved;
-    ProgramBody body = body_on_stand_ins();
-    return mapping::probe(body, mapping::zero_slices(xs, 1)).plan;
-  }
-
-  /// Forward and backward both plan here, without grad, and so cut the same chunks.
-  mapping::Replay replay(const Seed& seed) const {
-    const at::NoGradGuard no_grad;
-    const graph::AutocastGuard same_in_both(graph::autocast_off(xs[0].device()));
-    ProgramBody body(program, args);
-    mapping::Replay job{program, is_traced() ? plan_on_stand_ins() : mapping::probe(body, xs).plan,
-                        1, std::nullopt};
-    const c10::SymInt chunk = job.plan.chunk_size(slices, xs[0].device(), chunk_size);
-    job.chunk_size = std::max<int64_t>(chunk.guard_int(__FILE__, __LINE__), 1);
-    if (seed && seed->defined()) {
-      job.seed = seed->item<int64_t>();
-    }
-    return job;
-  }
-
-  std::shared_ptr<const graph::Program> program;
-  c10::SymInt slices;
-  Tensors xs;
-  Tensors args;
-  std::optional<int64_t> chunk_size;
-};
-
-bool has_seed(const Seed& seed) {
-  return seed && seed->defined();
-}
 
 Seed seed_for(const graph::Program& program, const Seed& given) {
   if (has_seed(given) || !program.draws_random_numbers) {
@@ -162,20 +98,6 @@ Tensors call_map(std::string_view body, at::TensorList xs, at::TensorList args,
                  std::optional<int64_t> chunk_size, const Seed& seed) {
   static const auto op = find_op<Map>("crosslane::map");
   return op.call(body, xs, args, chunk_size, seed);
-}
-
-Tensors call_map_backward(std::string_view body, at::TensorList xs, at::TensorList args,
-                          std::optional<int64_t> chunk_size, const Seed& seed, at::TensorList grads,
-                          at::IntArrayRef outputs, at::IntArrayRef inputs) {
-  static const auto op = find_op<MapBackward>("crosslane::_map_backward");
-  return op.call(body, xs, args, chunk_size, seed, grads, outputs, inputs);
-}
-
-void check_indices(at::IntArrayRef indices, size_t limit) {
-  TORCH_CHECK_INDEX(
-      std::ranges::all_of(indices,
-                          [&](int64_t index) { return index >= 0 && std::cmp_less(index, limit); }),
-      "crosslane.map: backward got the indices ", indices, " of ", limit, " tensors");
 }
 
 }  // namespace
@@ -258,59 +180,6 @@ void prepare_map(torch::jit::Stack& stack) {
   const StoredCall call(arguments[0].toStringView(), xs, arguments[2].toTensorVector(),
                         arguments[3].toOptional<int64_t>());
   stack.back() = seed_for(*call.program, stack.back().toOptional<at::Tensor>());
-}
-
-Tensors map_backward(std::string_view body, at::TensorList xs, at::TensorList args,
-                     std::optional<int64_t> chunk_size, const Seed& seed, at::TensorList grads,
-                     at::IntArrayRef outputs, at::IntArrayRef inputs) {
-  const auto reentered = reenter_dispatcher();
-  StoredCall call(body, xs, args, chunk_size);
-  call.make_contiguous();
-  const Tensors all = concatenated(call.xs, call.args);
-  check_indices(outputs, call.program->outputs.size());
-  check_indices(inputs, all.size());
-  TORCH_CHECK_VALUE(grads.size() == outputs.size(), "crosslane.map: backward got ", grads.size(),
-                    " gradients for ", outputs.size(), " outputs");
-  Tensors by_output(call.program->outputs.size());
-  for (size_t index = 0; index < outputs.size(); ++index) {
-    by_output[outputs[index]] = grads[index];
-  }
-  std::vector<bool> wanted(all.size());
-  for (const int64_t input : inputs) {
-    wanted[input] = true;
-  }
-  const Tensors found = call.replay(seed).backward(call.xs, call.args, by_output, wanted);
-  // Fresh, dense and contiguous, as map_backward_shape promises.
-  return c10::fmap(inputs, [&](int64_t input) {
-    const at::Tensor& grad = found[input];
-    return !grad.defined() ? at::zeros_symint(all[input].sym_sizes(), all[input].options())
-           : std::cmp_less(input, xs.size()) ? grad
-                                             : mapping::as_stacked({grad.to_dense()})[0];
-  });
-}
-
-Tensors map_backward_shape(std::string_view /*body*/, at::TensorList xs, at::TensorList args,
-                           std::optional<int64_t> /*chunk_size*/, const Seed& /*seed*/,
-                           at::TensorList /*grads*/, at::IntArrayRef /*outputs*/,
-                           at::IntArrayRef inputs) {
-  const Tensors all = concatenated(xs, args);
-  check_indices(inputs, all.size());
-  return c10::fmap(inputs, [&](int64_t input) {
-    return at::empty_symint(all[input].sym_sizes(), all[input].options());
-  });
-}
-
-Tensors map_backward_autograd(std::string_view body, at::TensorList xs, at::TensorList args,
-                              std::optional<int64_t> chunk_size, const Seed& seed,
-                              at::TensorList grads, at::IntArrayRef outputs,
-                              at::IntArrayRef inputs) {
-  const Tensors all = concatenated(concatenated(xs, args), grads);
-  if (at::GradMode::is_enabled() && std::ranges::any_of(all, &at::Tensor::requires_grad)) {
-    return map_backward(body, xs, args, chunk_size, seed, grads, outputs, inputs);
-  }
-  const at::NoGradGuard no_grad;
-  const at::AutoDispatchBelowADInplaceOrView below;
-  return call_map_backward(body, xs, args, chunk_size, seed, grads, outputs, inputs);
 }
 
 }  // namespace crosslane::kernels

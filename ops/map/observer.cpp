@@ -4,6 +4,7 @@
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include "core/random_scope.h"
 
@@ -16,6 +17,8 @@ using c10::DispatchKeySet;
 constexpr DispatchKeySet kBelowObserver(DispatchKeySet::FULL_AFTER, kObserverKey);
 
 thread_local Observer* innermost_observer = nullptr;
+/// How many of the bodies that are running on this thread do so under vmap.
+thread_local int vectorised_bodies = 0;
 
 size_t count_saved_tensor_hooks() {
   return at::SavedTensorDefaultHooks::get_tls_state().stack.size();
@@ -96,7 +99,12 @@ Tensors Observer::run(at::TensorList slices) {
   Tensors outputs;
   try {
     Observer* const enclosing = std::exchange(innermost_observer, this);
-    const auto restore = c10::make_scope_exit([&] { innermost_observer = enclosing; });
+    const int outside = std::exchange(vectorised_bodies, vectorised_bodies + (options_.layer != nullptr ? 1 : 0));
+    const auto restore = c10::make_scope_exit([&] {
+      innermost_observer = enclosing;
+      vectorised_bodies = outside;
+    });
+    std::ranges::for_each(slices, watch_grad_queries);
     auto keys = c10::impl::tls_local_dispatch_key_set();
     const c10::impl::ForceDispatchKeyGuard observing(keys.included_.add(kObserverKey),
                                                      keys.excluded_.remove(kObserverKey));
@@ -162,6 +170,7 @@ void Observer::see_body_op(const c10::OperatorHandle& op, DispatchKeySet keys,
   }
   const auto results = torch::jit::last(stack, schema.returns().size());
   temporaries_.after(op, results);
+  graph::for_each_tensor(results, watch_grad_queries);
   if (options_.recorder != nullptr) {
     options_.recorder->note_results(results);
   }
@@ -171,6 +180,11 @@ void Observer::check_step(const c10::OperatorHandle& op, c10::ArrayRef<c10::IVal
   if (const auto foreign = temporaries_.before(op, arguments)) {
     refuse_write(op, *foreign);
   }
+  graph::for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+    if (is_left_over(tensor)) {
+      refuse("the body uses a tensor that it kept from an earlier slice; slices run in no order, so return the value and combine the results afterwards");
+    }
+  });
   if (options_.layer != nullptr && writes_slices_to_shared(*options_.layer, op, arguments)) {
     stop(std::string(kWritesToSharedTemporary));
   }
@@ -186,6 +200,36 @@ void Observer::check_step(const c10::OperatorHandle& op, c10::ArrayRef<c10::IVal
   if (options_.measures || options_.expected != nullptr) {
     follow_trail(hash_step(op, arguments));
     has_drawn_ = has_drawn_ || graph::is_random(op, arguments);
+  }
+}
+
+bool Observer::is_left_over(const at::Tensor& tensor) const {
+  return options_.layer != nullptr && tensor.defined() && options_.layer->is_sliced(tensor) &&
+         !temporaries_.made(tensor) && !temporaries_.owns(tensor) &&
+         std::ranges::none_of(slices_, [&](const at::Tensor& slice) {
+           return memory_of(slice) == memory_of(tensor);
+         });
+}
+
+/// Under vmap every tensor denies that it requires grad. Code that asks, as a module does before it
+/// sets up its backward hooks, would silently take the wrong branch, and so must run in a loop.
+void Observer::watch_grad_queries(const at::Tensor& tensor) {
+  struct Watched final : torch::autograd::AutogradMeta {
+    bool requires_grad() const override {
+      Observer* const asker = innermost_observer;
+      if (asker != nullptr && asker->depth_ == 0 && !asker->verdict_ && vectorised_bodies > 0 &&
+          at::GradMode::is_enabled() && !c10::impl::tls_is_dispatch_key_excluded(kObserverKey)) {
+        asker->verdict_ = std::make_exception_ptr(
+            c10::Error("the body asks whether a slice requires grad, as hooks do"));
+      }
+      return false;
+    }
+  };
+  if (vectorised_bodies > 0 && tensor.defined() &&
+      tensor.key_set().has(DispatchKey::FuncTorchBatched) &&
+      tensor.unsafeGetTensorImpl()->autograd_meta() == nullptr &&
+      functorch::unwrapped(tensor).requires_grad()) {
+    tensor.unsafeGetTensorImpl()->set_autograd_meta(std::make_unique<Watched>());
   }
 }
 
@@ -258,10 +302,13 @@ void Observer::refuse_write(const c10::OperatorHandle& op, const at::Tensor& tar
       name = body_.slice_name(index);
     }
   }
-  verdict_ = std::make_exception_ptr(
-      Refusal(c10::str("crosslane.map: ", op.schema().name(), " would mutate ", name,
-                       " in place; a body may write only to tensors that it made, so clone it ",
-                       "first, or return the new value")));
+  refuse(c10::str(assigns_data(op.schema()) ? "assigning to .data" : op.schema().name(),
+                  " would mutate ", name, " in place; a body may write only to tensors that it ",
+                  "made, so clone it first, or return the new value"));
+}
+
+void Observer::refuse(const std::string& message) {
+  verdict_ = std::make_exception_ptr(Refusal("crosslane.map: " + message));
   std::rethrow_exception(verdict_);
 }
 
@@ -299,6 +346,7 @@ void Observer::Enclosing::note(const Recording& inner, at::TensorList xs,
   }
   for (const at::Tensor& result : results) {
     observer_->temporaries_.adopt(result);
+    watch_grad_queries(result);
   }
 }
 

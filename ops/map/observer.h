@@ -74,9 +74,12 @@ class Observer {
                    torch::jit::Stack& stack);
   void run_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack);
   void check_step(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+  bool is_left_over(const at::Tensor& tensor) const;
+  static void watch_grad_queries(const at::Tensor& tensor);
   void follow_trail(size_t step);
   void slice_temporary(c10::IValue& result) const;
   [[noreturn]] void refuse_write(const c10::OperatorHandle& op, const at::Tensor& target);
+  [[noreturn]] void refuse(const std::string& message);
   [[noreturn]] void stop(const std::string& reason);
 
   Body& body_;

@@ -57,11 +57,15 @@ Probe try_vmap(Body& body, at::TensorList first_slices, bool slice_temporaries) 
   found.plan.slice_temporaries = slice_temporaries;
   found.plan.measures = observer.measures();
   found.recording = recorder.finish(outputs, observer.temporaries());
+  // Under vmap a hook would get the sum of all slices' gradients, and not each slice's own.
+  TORCH_CHECK(!found.recording.registers_hooks, "the body registers a hook on a tensor");
+  found.plan.random = found.recording.program && found.recording.program->draws_random_numbers;
   for (const at::Tensor& shared : found.recording.args) {
     found.plan.shared_bytes += shared.sym_numel() * shared.element_size();
   }
   for (const at::Tensor& output : outputs) {
     found.differentiable.push_back(functorch::unwrapped(output).requires_grad());
+    found.shapes.push_back(output.sym_sizes().vec());
   }
   return found;
 }
@@ -69,8 +73,10 @@ Probe try_vmap(Body& body, at::TensorList first_slices, bool slice_temporaries) 
 }  // namespace
 
 c10::SymInt Plan::budget(c10::Device device) const {
+  // Random numbers depend on where chunks are cut, and backward may run with other threads.
+  const int threads = random ? 1 : at::get_num_threads();
   // Each chunk reads the shared tensors and makes their gradients, so it should outweigh them.
-  return shared_bytes.max(device.is_cpu() ? kChunkBytesPerThread * at::get_num_threads()
+  return shared_bytes.max(device.is_cpu() ? kChunkBytesPerThread * threads
                                           : kChunkBytesOnAccelerator);
 }
 
@@ -116,6 +122,15 @@ Probe probe(Body& body, at::TensorList xs) {
   }
   found.recording.obstacle = "cannot be vectorised";
   return found;
+}
+
+Plan steady_plan(const std::shared_ptr<const graph::Program>& program, at::TensorList xs,
+                 at::TensorList args) {
+  const Observer::Enclosing unobserved;
+  const at::NoGradGuard no_grad;
+  const auto detached = [](const at::Tensor& tensor) { return tensor.detach(); };
+  ProgramBody body(program, c10::fmap(args, detached));
+  return probe(body, c10::fmap(xs, detached)).plan;
 }
 
 std::shared_ptr<const Plan> cached_plan(const Body& body, at::TensorList xs) {

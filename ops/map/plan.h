@@ -8,6 +8,7 @@ namespace crosslane::mapping {
 struct Plan {
   bool vectorised = false;
   bool slice_temporaries = false;
+  bool random = false;
   /// What vmap said, if it refused the body.
   std::string obstacle;
   Observer::Measures measures;
@@ -29,11 +30,17 @@ struct Probe {
   Recording recording;
   /// Whether each output depends on a tensor that requires grad.
   std::vector<bool> differentiable;
+  /// The shape of each output for one slice.
+  std::vector<std::vector<c10::SymInt>> shapes;
 };
 
 /// Runs the body on the first slice, or on zeros if there is none. The run leaves no trace in any
 /// generator or saved-tensor hook, so a call behaves the same with a cached plan as without.
 Probe probe(Body& body, at::TensorList xs);
+
+/// A plan that is the same in forward and in backward, whatever requires grad in each.
+Plan steady_plan(const std::shared_ptr<const graph::Program>& program, at::TensorList xs,
+                 at::TensorList args);
 
 /// Only plans are cached, never results. The observer checks a plan's trail as the body runs.
 std::shared_ptr<const Plan> cached_plan(const Body& body, at::TensorList xs);

@@ -130,7 +130,9 @@ Operand Recorder::operand_for(const at::Tensor& tensor, const Temporaries& tempo
     return Operand::of(graph::number_constant(graph::number_in(tensor)));
   }
   if (!known_.contains(tensor.unsafeGetTensorImpl())) {
-    if (temporaries.owns(tensor) || (layer_ != nullptr && layer_->is_sliced(tensor))) {
+    const auto shares_memory = [&](const at::Tensor& slice) { return memory_of(slice) == memory_of(tensor); };
+    const bool from_slices = is_for_text() ? std::ranges::any_of(at::TensorList(inputs_).slice(0, program_.slice_count), shares_memory) : layer_->is_sliced(tensor);
+    if (from_slices || temporaries.owns(tensor)) {
       give_up("uses a tensor that no op made, as .data and a custom autograd.Function do");
     }
     add_input(tensor);
@@ -229,6 +231,14 @@ void Recorder::note_arguments(const c10::OperatorHandle& op, c10::ArrayRef<c10::
   }
   const c10::FunctionSchema& schema = op.schema();
   note_value_read(op);
+  if (assigns_data(schema)) {
+    give_up("assigns to a tensor's .data");
+  }
+  // A replay differentiates up to its inputs, and a ticket's gradient may go around those.
+  if ((schema.name() == "crosslane::portal_orange" || schema.name() == "crosslane::portal_copy") &&
+      !temporaries.made(arguments[0].toTensor())) {
+    give_up("reads a portal that was entered outside it");
+  }
   awaits_results_ = !returns_numbers(schema);
   if (!awaits_results_) {
     return;
@@ -300,13 +310,14 @@ Recording Recorder::finish(at::TensorList outputs, const Temporaries& temporarie
     give_up("catches an error from an op");
   }
   const auto slices = at::TensorList(inputs_).slice(0, program_.slice_count);
-  if (std::ranges::any_of(edges_, has_hooks) || std::ranges::any_of(slices, [](const auto& slice) {
+  const bool hooked = std::ranges::any_of(edges_, has_hooks) || std::ranges::any_of(slices, [](const auto& slice) {
         const auto* meta = autograd::impl::get_autograd_meta(slice);
         return meta != nullptr && !meta->hooks_.empty();
-      })) {
+      });
+  if (hooked) {
     give_up("registers a hook on a tensor, which would be lost");
   }
-  Recording recording{nullptr, obstacle_, at::TensorList(inputs_).slice(slices.size()).vec()};
+  Recording recording{nullptr, obstacle_, at::TensorList(inputs_).slice(slices.size()).vec(), hooked};
   if (obstacle_.empty()) {
     program_.finish();
     recording.program = std::make_shared<const graph::Program>(std::move(program_));

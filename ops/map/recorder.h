@@ -17,6 +17,7 @@ struct Recording {
   std::string obstacle;
   /// The program's arguments: those it was given, and then the tensors that the body closes over.
   Tensors args;
+  bool registers_hooks = false;
 };
 
 /// Writes down the ops that a body runs on one slice.
@@ -27,6 +28,7 @@ class Recorder {
   Recorder(at::TensorList slices, at::TensorList args, const functorch::VmapLayer* layer);
 
   bool is_for_text() const { return layer_ == nullptr; }
+  const std::string& obstacle() const { return obstacle_; }
   void give_up(std::string obstacle);
 
   void note_arguments(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,

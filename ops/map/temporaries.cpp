@@ -21,6 +21,9 @@ bool writes(const c10::FunctionSchema& schema, size_t index, c10::ArrayRef<c10::
   if (formal.alias_info() != nullptr) {
     return formal.alias_info()->isWrite();
   }
+  if (assigns_data(schema)) {
+    return index == 0;
+  }
   return formal.name().starts_with("running_") && schema.name().starts_with("aten::") &&
          updates_statistics(schema, arguments);
 }
@@ -56,7 +59,7 @@ std::optional<at::Tensor> Temporaries::before(const c10::OperatorHandle& op,
         return;
       }
       // Reshaping one's own view of an input, in place, leaves the input as it is.
-      if (!op.hasTag(at::Tag::inplace_view) || !handles_.contains(tensor.unsafeGetTensorImpl())) {
+      if (!op.hasTag(at::Tag::inplace_view) || !made(tensor)) {
         foreign = tensor;
       }
     });

@@ -9,12 +9,21 @@ namespace crosslane::mapping {
 /// The memory behind a tensor, the same for all its views.
 const void* memory_of(const at::Tensor& tensor);
 
+/// Whether the op is all that the dispatcher sees of `tensor.data = other`, just before it happens.
+inline bool assigns_data(const c10::FunctionSchema& schema) {
+  return schema.name() == "aten::_has_compatible_shallow_copy_type";
+}
+
 /// The tensors that a body made itself, which are all that it may write to.
 ///
 /// Bare addresses are enough: one that is freed can only go to something newer than the body.
 class Temporaries {
  public:
   bool owns(const at::Tensor& tensor) const { return memory_.contains(memory_of(tensor)); }
+  /// Whether one of the body's ops returned this very tensor, which may be a view of an input.
+  bool made(const at::Tensor& tensor) const {
+    return handles_.contains(tensor.unsafeGetTensorImpl());
+  }
   void adopt(const at::Tensor& tensor);
 
   /// Call before an op. Returns the first tensor not of the body's making that it would write to.

@@ -22,7 +22,12 @@ at::Tensor stand_in(const at::Tensor& input) {
   if (input.layout() != at::kStrided) {
     return input;
   }
-  at::Tensor copy = input.detach().clone(at::MemoryFormat::Contiguous);
+  const at::Tensor detached = input.detach();
+  std::optional<c10::InferenceMode> normal_tensor;
+  if (c10::InferenceMode::is_enabled()) {
+    normal_tensor.emplace(false);
+  }
+  at::Tensor copy = detached.clone(at::MemoryFormat::Contiguous);
   return copy.requires_grad_(!functorch::is_wrapped(copy) &&
                              (copy.is_floating_point() || copy.is_complex()));
 }
@@ -60,7 +65,15 @@ Traced trace(Body& body, at::TensorList inputs, size_t slice_count) {
   Recorder recorder(all.slice(0, slice_count), all.slice(slice_count), nullptr);
   Observer observer(body, {.recorder = &recorder});
   Traced traced;
-  traced.outputs = observer.run(all);
+  try {
+    traced.outputs = observer.run(all);
+  } catch (const Refusal&) {
+    throw;
+  } catch (const std::exception& error) {
+    // A value read from a fake tensor fails only where it is used, and in PyTorch's words.
+    require_traceable(recorder.obstacle().empty() || !body.recoverable(error), recorder.obstacle());
+    throw;
+  }
   traced.recording = recorder.finish(traced.outputs, observer.temporaries());
   require_traceable(traced.recording.program != nullptr, traced.recording.obstacle);
   return traced;

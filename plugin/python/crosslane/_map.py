@@ -27,13 +27,15 @@ def map(f: Callable[..., Any], xs: Any, *args: Any, chunk_size: int | None = Non
     return run(f, xs, args, chunk_size)
 
 
-def run(f: Callable[..., Any], xs: Any, args: tuple[Any, ...], chunk_size: int | None) -> Any:
-    """Run a map anywhere but under Dynamo."""
+def run(
+    f: Callable[..., Any], xs: Any, args: tuple[Any, ...], chunk_size: int | None, as_op: bool = False
+) -> Any:
+    """Run a map anywhere but under Dynamo: as the op if asked to, or if a tracer is recording."""
     _check_call(f, chunk_size)
     leaves, spec = flatten_xs(xs)
     body = Body(f, spec, args)
     with body as handle:
-        if not is_recording():
+        if not (as_op or is_recording()):
             return body.rebuild(_run(handle, id(getattr(f, "__code__", f)), leaves, chunk_size))
         with tracing_body():
             text, closed_over = classes._PythonMap.trace(handle, leaves, chunk_size)

@@ -6,7 +6,9 @@ Dynamo the right shapes, and tell the op, when it is called, what is mapped.
 """
 
 import copy
+import operator
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,18 +17,26 @@ from torch._dynamo.exc import Unsupported
 from torch._dynamo.utils import get_current_node
 from torch._higher_order_ops import BaseHOP
 from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import is_fake
 
 from crosslane import _map
 from crosslane._map_body import flatten, unflatten
 
+_in_body = ContextVar("crosslane_in_map_body", default=False)
+
 
 @torch.compiler.allow_in_graph
 def _slice_of(xs: Tensor) -> Tensor:
-    return xs.new_empty(xs.shape[1:])
+    # Dynamo inlines a custom Function's forward, and drops its backward, if no input requires grad.
+    # An exported program may be trained whatever its example inputs were.
+    may_train = torch.compiler.is_exporting() and (xs.is_floating_point() or xs.is_complex())
+    return xs.new_empty(xs.shape[1:]).requires_grad_(xs.requires_grad or may_train).clone()
 
 
 @torch.compiler.allow_in_graph
 def _stacked(output: Tensor, xs: Tensor) -> Tensor:
+    if not isinstance(output, Tensor):
+        raise Unsupported("crosslane.map: a body may return only tensors and None")
     node = get_current_node()
     obstacle = _find_obstacle(node.graph) if node is not None else None
     if obstacle is not None:
@@ -42,6 +52,8 @@ def _find_obstacle(graph: fx.Graph) -> str | None:
             return "calls a custom autograd.Function, whose backward would be lost"
         if name == "register_hook":
             return "registers a hook on a tensor, which would be lost"
+        if name == "_get_data_attr":
+            return "uses .data, where .detach() would do"
         if isinstance(node.target, HigherOrderOperator) and node.target is not _map_op:
             return f"calls the higher-order op {name}"
         if node.meta.get("unbacked_bindings"):
@@ -55,12 +67,24 @@ class _MapOp(BaseHOP):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__("crosslane_map")
 
-    def __call__(self, subgraph: fx.GraphModule, *operands: Any, chunk_size: int | None) -> Any:
+    def __call__(self, subgraph: Callable[..., Any], *operands: Any, chunk_size: int | None) -> Any:
+        if not isinstance(subgraph, fx.GraphModule):  # Dynamo has broken the graph at this call.
+            return subgraph(eagerly=True)
         body, mapped = _without_markers(subgraph)
         xs = [operands[index] for index in mapped]
         # Symbolic floats come as tensors, and the text holds numbers.
         shared = [float(one) if isinstance(one, torch.SymFloat) else one for one in operands]
-        return _map.run(lambda slices: body(*shared, *slices), xs, (), chunk_size)
+        # Chunks cut in one of the compiler's dry runs would tie its code to the number of slices.
+        as_op = is_fake(xs[0]) and not _in_body.get()
+        outside = _in_body.set(True)
+        try:
+            return _map.run(lambda slices: body(*shared, *slices), xs, (), chunk_size, as_op)
+        except RuntimeError as error:
+            if get_current_node() is not None and str(error).startswith("crosslane."):
+                raise Unsupported(str(error)) from error
+            raise
+        finally:
+            _in_body.reset(outside)
 
 
 def _without_markers(subgraph: fx.GraphModule) -> tuple[fx.GraphModule, list[int]]:
@@ -95,14 +119,19 @@ def capture(f: Callable[..., Any], xs: Any, args: tuple[Any, ...], chunk_size: i
         isinstance(leaf, Tensor) and leaf.dim() > 0 and leaf.shape[0] == leaves[0].shape[0]
         for leaf in leaves
     )
+    if chunk_size is not None:
+        is_valid = is_valid and type(chunk_size) is int and chunk_size > 0
     # After a graph break this function runs uncompiled, and Dynamo must stay out of the body.
     if not is_valid or not torch.compiler.is_dynamo_compiling():
         return _run_eagerly(f, xs, args, chunk_size)
 
-    def marked_body() -> Any:
+    def marked_body(eagerly: bool = False) -> Any:
+        if eagerly:
+            return _run_eagerly(f, xs, args, chunk_size)
         outputs = f(unflatten([_slice_of(leaf) for leaf in leaves], spec), *args)
         results, structure = flatten(outputs)
         stacked = [None if one is None else _stacked(one, leaves[0]) for one in results]
         return unflatten(stacked, structure)
 
-    return _map_op(marked_body, chunk_size=chunk_size)
+    # The op takes a plain int, and `index` makes Dynamo fix one that it holds as a symbol.
+    return _map_op(marked_body, chunk_size=chunk_size and operator.index(chunk_size))

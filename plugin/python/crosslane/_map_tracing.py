@@ -39,8 +39,14 @@ class _WatchPython(TorchFunctionMode):
                 f"crosslane.map: the body cannot be traced, as it {_UNSEEN[func]}; "
                 "run this map eagerly, or move that out of the body"
             )
+        if func is Tensor.__getitem__ and _is_scalar_index(args[1]):
+            return args[0][args[1][None]][0]  # Python would read the index's value.
         is_arithmetic = getattr(func, "__name__", "").strip("_").split(".")[0] in _ARITHMETIC
         return func(*(_visible(arg, is_arithmetic) for arg in args), **(kwargs or {}))
+
+
+def _is_scalar_index(index: object) -> bool:
+    return isinstance(index, Tensor) and index.dim() == 0 and index.dtype in (torch.int32, torch.int64)
 
 
 def _visible(value: Any, stands_for_tensor: bool) -> Any:

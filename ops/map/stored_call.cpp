@@ -1,0 +1,59 @@
+#include "map/stored_call.h"
+
+#include <ATen/ATen.h>
+
+#include "core/dispatch.h"
+#include "graph/text.h"
+#include "map/runs.h"
+#include "map/trace.h"
+
+namespace crosslane::mapping {
+
+StoredCall::StoredCall(std::string_view text, at::TensorList mapped, at::TensorList shared,
+                       std::optional<int64_t> chunk)
+    : program(graph::parse_cached(text)),
+      slices(count_slices(ProgramBody(program, {}), mapped, chunk)),
+      xs(mapped.vec()),
+      args(shared.vec()),
+      chunk_size(chunk) {
+  check_inputs(*program, xs, args);
+}
+
+void StoredCall::make_contiguous() {
+  const auto is_zero = [](const c10::SymInt& stride) { return stride.maybe_as_int() == 0; };
+  for (Tensors* inputs : {&xs, &args}) {
+    for (at::Tensor& input : *inputs) {
+      if (input.layout() == at::kStrided && !std::ranges::all_of(input.sym_strides(), is_zero)) {
+        input = input.contiguous();
+      }
+    }
+  }
+}
+
+ProgramBody StoredCall::body_on_stand_ins() const {
+  return {program, c10::fmap(args, [](const at::Tensor& arg) {
+            return at::zeros_symint(arg.sym_sizes(), arg.options());
+          })};
+}
+
+Plan StoredCall::plan_on_stand_ins() const {
+  const PauseRecording unrecorded;
+  const Observer::Enclosing unobserved;
+  ProgramBody body = body_on_stand_ins();
+  return probe(body, zero_slices(xs, 1)).plan;
+}
+
+Replay StoredCall::replay(const Seed& seed) const {
+  const at::NoGradGuard no_grad;
+  const graph::AutocastGuard same_in_both(graph::autocast_off(xs[0].device()));
+  Replay job{program, is_traced() ? plan_on_stand_ins() : steady_plan(program, xs, args), 1,
+             std::nullopt};
+  const c10::SymInt chunk = job.plan.chunk_size(slices, xs[0].device(), chunk_size);
+  job.chunk_size = std::max<int64_t>(chunk.guard_int(__FILE__, __LINE__), 1);
+  if (has_seed(seed)) {
+    job.seed = seed->item<int64_t>();
+  }
+  return job;
+}
+
+}  // namespace crosslane::mapping
