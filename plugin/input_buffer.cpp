@@ -45,6 +45,10 @@ void prepare_accumulate(Stack& stack) {
   kernels::check_accumulate(stack.back().toTensorVector());
 }
 
+void prepare_fan_out(Stack& stack) {
+  kernels::check_fan_out(stack.back().toInt());
+}
+
 void prepare_add(Stack& stack) {
   const auto arguments = torch::jit::last(stack, 5);
   kernels::check_input_buffer_add(arguments[0].toTensor(), arguments[1].toTensor());
@@ -73,6 +77,7 @@ TORCH_LIBRARY_FRAGMENT(crosslane, m) {
       .autograd<kernels::accumulate_autograd>()
       .functionalize<prepare_accumulate>()
       .proxy_and_shape<prepare_accumulate, kernels::accumulate_shape>()
+      .on<kernels::accumulate_inline>(DispatchKey::Batched)  // The vmap of is_grads_batched.
       .transforms<kernels::accumulate_inline>();
 
   m.def("fan_out(Tensor(a -> *) tensor, int n) -> Tensor(a)[]", {at::Tag::pt2_compliant_tag});
@@ -81,7 +86,7 @@ TORCH_LIBRARY_FRAGMENT(crosslane, m) {
       .on<kernels::fan_out_view>(DispatchKey::ADInplaceOrView)
       .autograd<kernels::fan_out_autograd>()
       .on<kernels::fan_out>(DispatchKey::Functionalize)
-      .proxy_and_shape<as_it_is, kernels::fan_out>()
+      .proxy_and_shape<prepare_fan_out, kernels::fan_out>()
       .transforms<kernels::fan_out>();
 }
 

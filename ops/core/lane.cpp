@@ -41,9 +41,13 @@ class StreamTable {
         return name;
       }
     }
-    std::string name = c10::str(stream.device(), "/s", static_cast<uint64_t>(stream.id()));
-    streams_.insert_or_assign(name, stream);
-    return name;
+    // A stored program may have taken the name already, and a name must never change its stream.
+    for (auto number = static_cast<uint64_t>(stream.id());; ++number) {
+      std::string name = c10::str(stream.device(), "/s", number);
+      if (streams_.emplace(name, stream).second) {
+        return name;
+      }
+    }
   }
 
  private:
@@ -51,8 +55,9 @@ class StreamTable {
   std::unordered_map<std::string, c10::Stream> streams_;
 };
 
+/// With no leading zeros, so that a lane has only one name.
 bool is_number(std::string_view text) {
-  return !text.empty() && std::ranges::all_of(text, [](char c) { return c >= '0' && c <= '9'; });
+  return !text.empty() && (text == "0" || text[0] != '0') && std::ranges::all_of(text, [](char c) { return c >= '0' && c <= '9'; });
 }
 
 /// The accelerator that this process can use, which a torch built for one may not have.

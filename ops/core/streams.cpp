@@ -24,6 +24,9 @@ std::vector<at::Tensor> buffers_of(const at::Tensor& tensor) {
 }
 
 void record_stream(const at::Tensor& tensor, c10::Stream stream) {
+  if (const at::Tensor& tangent = tensor._fw_grad(/*level=*/0); tangent.defined()) {
+    record_stream(tangent, stream);
+  }
   const c10::impl::VirtualGuardImpl backend(stream.device_type());
   for (const at::Tensor& buffer : buffers_of(functorch::unwrapped(tensor))) {
     // Fake tensors and wrapper subclasses have no memory of their own.
@@ -60,7 +63,8 @@ void StreamMark::block(c10::Stream waiter) {
 }
 
 void StreamMark::hand_over(const at::Tensor& tensor, c10::Stream waiter) {
-  if (waiter != stream_ && has_streams(waiter.device())) {
+  // A stream of another device never owns the tensor's memory, even if it wrote the tensor.
+  if (has_streams(waiter.device()) && (waiter != stream_ || waiter.device() != tensor.device())) {
     block(waiter);
     record_stream(tensor, waiter);
   }

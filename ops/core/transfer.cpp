@@ -60,12 +60,16 @@ struct Wait : torch::autograd::Function<Wait> {
   static at::Tensor forward(AutogradContext* ctx, const at::Tensor& tensor, const Lane& prev,
                             const Lane& next) {
     ctx->set_materialize_grads(false);
+    ctx->saved_data["prev"] = prev.name();
+    ctx->saved_data["next"] = next.name();
     const at::AutoDispatchBelowAutograd below;
     return call_wait(tensor, prev.name(), next.name());
   }
 
-  static variable_list backward(AutogradContext* /*ctx*/, const variable_list& grads) {
-    return {grads[0], at::Tensor(), at::Tensor()};
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    return {return_gradient(grads[0], ctx->saved_data["prev"].toStringRef(),
+                            ctx->saved_data["next"].toStringRef()),
+            at::Tensor(), at::Tensor()};
   }
 };
 
@@ -108,15 +112,26 @@ c10::Device destination(const at::Tensor& tensor, std::string_view next) {
 }
 
 at::Tensor anchor_backward(const at::Tensor& tensor, const Lane& prev) {
-  if (!has_streams(prev.device()) || !tensor.requires_grad() || tensor.layout() != at::kStrided) {
+  if (!has_streams(prev.device()) || !tensor.requires_grad() || !at::GradMode::is_enabled()) {
     return tensor;
   }
   const c10::StreamGuard on_prev(prev.stream());
-  return tensor.alias();
+  return tensor.layout() == at::kStrided ? tensor.alias() : tensor.clone();
 }
 
 at::Tensor return_gradient(const at::Tensor& grad, const Lane& prev, const Lane& next) {
-  return !grad.defined() || prev.device() == next.device() ? grad : copy(grad, next, prev);
+  if (!grad.defined()) {
+    return grad;
+  }
+  if (!has_streams(grad.device()) || is_traced()) {
+    return prev.device() == next.device() ? grad : copy(grad, next, prev);
+  }
+  // This is `next`, unless the node was made by a traced graph.
+  const c10::Stream here = current_stream(grad.device());
+  // The engine may hold this gradient for another node too, and adds to it in place once nobody
+  // else does, though another stream may not have read it yet. So what leaves the stream is a copy.
+  const at::Tensor own = here == prev.stream() || prev.device().is_cpu() ? grad : grad.clone();
+  return prev.device() == next.device() ? own : copy(own, here, prev);
 }
 
 at::Tensor copy(const at::Tensor& tensor, const Lane& prev, const Lane& next) {
@@ -194,9 +209,12 @@ at::Tensor wait_autograd(const at::Tensor& tensor, std::string_view prev, std::s
   if (has_tangent(tensor)) {
     return wait(tensor, prev, next);
   }
+  const Lane from = lane_named(prev);
   const Lane to = lane_named(next);
+  // Also keeps a leaf's gradient on the leaf's own lane.
+  const at::Tensor anchored = anchor_backward(tensor, from);
   const c10::OptionalStreamGuard on_next(if_real(to.stream()));
-  at::Tensor waited = Wait::apply(tensor, lane_named(prev), to);
+  at::Tensor waited = Wait::apply(anchored, from, to);
   allow_writes(waited, tensor);
   return waited;
 }

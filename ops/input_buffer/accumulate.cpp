@@ -141,7 +141,10 @@ at::Tensor accumulate_inline(at::TensorList tensors) {
   const at::ScalarType wide = at::isFloatingType(type) ? at::toOpMathType(type) : type;
   at::Tensor total = tensors[0].to(wide, /*non_blocking=*/false, /*copy=*/tensors.size() == 1);
   for (const at::Tensor& tensor : tensors.slice(1)) {
-    total = add_any_layouts(total, tensor.layout() == at::kStrided ? tensor : tensor.to(wide));
+    // A dense addition widens its operand as it reads it, except from the 8-bit types.
+    const bool widens = total.layout() == at::kStrided && tensor.layout() == at::kStrided &&
+                        !at::isFloat8Type(type);
+    total = add_any_layouts(total, widens ? tensor : tensor.to(wide));
   }
   return total.to(type);
 }
@@ -151,8 +154,12 @@ at::Tensor accumulate_autograd(at::TensorList tensors) {
   return has_tangent(tensors) ? accumulate_inline(tensors) : Accumulate::apply(tensors);
 }
 
-std::vector<at::Tensor> fan_out(const at::Tensor& tensor, int64_t n) {
+void check_fan_out(int64_t n) {
   TORCH_CHECK_VALUE(n >= 0, "crosslane.fan_out: n is ", n, "; it cannot be negative");
+}
+
+std::vector<at::Tensor> fan_out(const at::Tensor& tensor, int64_t n) {
+  check_fan_out(n);
   std::vector<at::Tensor> uses;
   uses.reserve(n);
   for (int64_t use = 0; use < n; ++use) {

@@ -11,6 +11,7 @@ at::Tensor accumulate_shape(at::TensorList tensors);
 at::Tensor accumulate_inline(at::TensorList tensors);
 at::Tensor accumulate_autograd(at::TensorList tensors);
 
+void check_fan_out(int64_t n);
 std::vector<at::Tensor> fan_out(const at::Tensor& tensor, int64_t n);
 std::vector<at::Tensor> fan_out_view(const at::Tensor& tensor, int64_t n);
 std::vector<at::Tensor> fan_out_autograd(const at::Tensor& tensor, int64_t n);

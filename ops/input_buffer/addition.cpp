@@ -33,25 +33,54 @@ c10::Stream stream_or_current(c10::Device device, const std::optional<Lane>& lan
                                                                     : current_stream(device);
 }
 
-/// ATen adds a compressed tensor only if it is a plain CSR matrix, and not in half types.
-bool adds_as_it_is(const at::Tensor& tensor) {
-  return tensor.layout() == at::kSparse ||
-         (tensor.layout() == at::kSparseCsr && tensor.dim() == 2 && tensor.dense_dim() == 0 &&
-          (tensor.scalar_type() == at::kFloat || tensor.scalar_type() == at::kDouble));
-}
-
 at::Tensor as_coo(const at::Tensor& tensor) {
   return tensor.layout() == at::kSparse ? tensor : tensor.to_sparse(at::kSparse);
 }
 
+at::Tensor add_coo(const at::Tensor& first, const at::Tensor& second) {
+  if (first.sparse_dim() != second.sparse_dim()) {
+    return first.sparse_dim() < second.sparse_dim()
+               ? add_coo(second, first)
+               : add_coo(first, second.to_dense().to_sparse(first.sparse_dim()));
+  }
+  const at::ScalarType type = first.scalar_type();
+  // ATen merges no entries of these types.
+  return type == at::kHalf || type == at::kBool
+             ? (first.to(at::kFloat) + second.to(at::kFloat)).to(type)
+             : first + second;
+}
+
+std::optional<at::DimVector> block_size(const at::Tensor& matrix) {
+  if (matrix.layout() != at::kSparseBsr && matrix.layout() != at::kSparseBsc) {
+    return std::nullopt;
+  }
+  return at::DimVector(matrix.detach().values().sizes().slice(1, 2));
+}
+
 at::Tensor add_sparse(const at::Tensor& first, const at::Tensor& second) {
-  if (first.layout() == second.layout() && first.sparse_dim() == second.sparse_dim() &&
-      adds_as_it_is(first) && adds_as_it_is(second)) {
+  const bool alike = first.layout() == second.layout() && first.dense_dim() == second.dense_dim();
+  const bool compressed = first.layout() != at::kSparse;
+  if (alike && compressed && adds_as_it_is(first)) {
     return first + second;
   }
-  const at::Tensor left = as_coo(first);
-  const at::Tensor right = as_coo(second);
-  return left.sparse_dim() == right.sparse_dim() ? left + right : left.to_dense() + right;
+  at::Tensor sum = add_coo(as_coo(first), as_coo(second));
+  // A batch stays in COO: compressed, its matrices would all need the same number of entries.
+  if (!alike || !compressed || first.dim() != 2 + first.dense_dim()) {
+    return sum;
+  }
+  const auto blocks = block_size(first);
+  return sum.to_sparse(first.layout(), blocks ? at::OptionalIntArrayRef(*blocks) : std::nullopt);
+}
+
+/// The gradient for one input of the node that is running. One that goes to another stream is a
+/// copy, for the reason given at `return_gradient`.
+at::Tensor gradient_for(size_t input, const at::Tensor& grad) {
+  const auto node = torch::autograd::get_current_node();
+  if (!node || !grad.defined() || !has_streams(grad.device()) || is_traced()) {
+    return grad;
+  }
+  const auto& receiver = node->next_edge(input).function;
+  return receiver && receiver->stream() != node->stream() ? grad.clone() : grad;
 }
 
 struct InputBufferAdd : torch::autograd::Function<InputBufferAdd> {
@@ -63,7 +92,8 @@ struct InputBufferAdd : torch::autograd::Function<InputBufferAdd> {
   }
 
   static variable_list backward(AutogradContext* /*ctx*/, const variable_list& grads) {
-    return {grads[0], grads[0], at::Tensor(), at::Tensor(), at::Tensor()};
+    return {gradient_for(0, grads[0]), gradient_for(1, grads[0]), at::Tensor(), at::Tensor(),
+            at::Tensor()};
   }
 };
 
@@ -77,6 +107,12 @@ bool can_be_summed(const at::Tensor& first, const at::Tensor& second) {
 std::string describe(const at::Tensor& tensor) {
   return c10::str(c10::getDtypeNames(tensor.scalar_type()).first, " ", tensor.sym_sizes(), " on ",
                   tensor.device());
+}
+
+bool adds_as_it_is(const at::Tensor& tensor) {
+  return tensor.layout() == at::kSparse ||
+         (tensor.layout() == at::kSparseCsr && tensor.dim() == 2 && tensor.dense_dim() == 0 &&
+          (tensor.scalar_type() == at::kFloat || tensor.scalar_type() == at::kDouble));
 }
 
 at::Tensor add_any_layouts(const at::Tensor& first, const at::Tensor& second) {

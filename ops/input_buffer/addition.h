@@ -10,6 +10,9 @@ bool can_be_summed(const at::Tensor& first, const at::Tensor& second);
 /// As in "float32 [2, 3] on cpu".
 std::string describe(const at::Tensor& tensor);
 
+/// Whether ATen can add this sparse tensor: of compressed ones, it adds only plain CSR matrices,
+/// and not in half types.
+bool adds_as_it_is(const at::Tensor& tensor);
 /// `first + second` for any mix of dense and sparse layouts. It is dense if either is.
 at::Tensor add_any_layouts(const at::Tensor& first, const at::Tensor& second);
 

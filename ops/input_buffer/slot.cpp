@@ -3,32 +3,35 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "core/dispatch.h"
+#include "core/functorch.h"
 #include "input_buffer/addition.h"
 
 namespace crosslane {
 namespace {
 
-/// Whether writing to the tensor changes nothing that anyone else can see.
-bool can_reuse(const at::Tensor& tensor) {
+bool is_plain(const at::Tensor& tensor) {
   using c10::DispatchKey;
   constexpr c10::DispatchKeySet kNotPlain(
       {DispatchKey::Python, DispatchKey::Functionalize, DispatchKey::FuncTorchBatched,
        DispatchKey::FuncTorchGradWrapper, DispatchKey::ZeroTensor, DispatchKey::NestedTensor});
-  if (tensor.layout() != at::kStrided ||
-      (tensor.key_set() & kNotPlain).highestFunctionalityKey() != DispatchKey::Undefined) {
-    return false;
-  }
+  return (tensor.key_set() & kNotPlain).highestFunctionalityKey() == DispatchKey::Undefined &&
+         !has_tangent(tensor);
+}
+
+/// Whether writing to the tensor changes nothing that anyone else holds.
+bool can_reuse(const at::Tensor& tensor) {
   // Storage that cannot be resized is borrowed, as from NumPy, or shared with other processes.
-  return torch::autograd::impl::is_tensor_stealable(tensor) && tensor.storage().use_count() == 1 &&
+  return tensor.layout() == at::kStrided && is_plain(tensor) &&
+         torch::autograd::impl::is_tensor_stealable(tensor) && tensor.storage().use_count() == 1 &&
          tensor.storage().resizable() && tensor.is_non_overlapping_and_dense() &&
          !tensor.requires_grad() && (!tensor.is_inference() || c10::InferenceMode::is_enabled());
 }
 
 bool adds_in_place(const at::Tensor& target, const at::Tensor& other) {
   const bool dense = other.layout() == at::kStrided;
-  return !at::GradMode::is_enabled() && !is_traced() && can_reuse(target) &&
-         (dense || (other.layout() == at::kSparse && target.is_contiguous())) &&
-         !other.key_set().has(c10::DispatchKey::FuncTorchBatched);
+  return !at::GradMode::is_enabled() && !is_traced() && functorch::depth() == 0 &&
+         can_reuse(target) && is_plain(other) &&
+         (dense || (target.is_contiguous() && adds_as_it_is(other)));
 }
 
 }  // namespace
@@ -39,6 +42,7 @@ void Slot::add(at::Tensor tensor, const std::optional<Lane>& producer,
   if (empty()) {
     sum_ = std::move(tensor);
     summer_ = arrival.summer;
+    lent_ = true;
     written_ = StreamMark(arrival.producer);
     if (arrival.producer != summer_ || summer_ != arrival.consumer) {
       written_.pin();
@@ -63,10 +67,14 @@ void Slot::add_to_sum(at::Tensor tensor, c10::Stream producer) {
     on_summer.reset_stream(summer_);
   }
   written_.hand_over(sum_, summer_);
-  const bool into_sum = !lent_ && adds_in_place(sum_, tensor);
-  if (into_sum || adds_in_place(tensor, sum_)) {
+  // Another stream may still be reading a tensor that nobody holds any more, and the allocator
+  // cannot be asked. So where there are streams, only a sum that never left the slot is reused.
+  const bool on_host = !has_streams(summer_.device());
+  if ((on_host || !lent_) && adds_in_place(sum_, tensor)) {
     hand_over(tensor, producer, summer_);
-    sum_ = into_sum ? sum_.add_(tensor) : tensor.add_(sum_);
+    sum_.add_(tensor);
+  } else if (on_host && adds_in_place(tensor, sum_)) {
+    sum_ = tensor.add_(sum_);
   } else {
     sum_ = input_buffer_add(sum_, tensor,
                             producer == summer_ ? std::nullopt : std::optional<Lane>(producer));
@@ -86,8 +94,8 @@ at::Tensor Slot::read() {
   }
   for (const c10::Stream reader : readers) {
     written_.hand_over(sum_, reader);
-    lent_ = lent_ || reader != summer_;
   }
+  lent_ = true;
   return sum_;
 }
 

@@ -27,7 +27,7 @@ class Slot {
   StreamMark written_{summer_};
   std::vector<c10::Stream> consumers_;
   bool reader_consumes_ = false;
-  /// Another stream may still be reading the sum, though nobody holds it any more.
+  /// The sum has been in other hands, which may have queued a read of it on any stream.
   bool lent_ = false;
 };
 

@@ -1,8 +1,10 @@
 """Sums of tensors that arrive from several places."""
 
+import operator
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -19,16 +21,12 @@ class InputBuffer:
     Give it the number of slots, or a tensor or None for each. Several threads may call it at once.
     """
 
-    def __init__(self, size: int | Sequence[Tensor | None]) -> None:
-        if isinstance(size, int) and size < 0:
-            raise ValueError(f"crosslane.InputBuffer: size is {size}; it cannot be negative")
+    def __init__(self, size: int | Iterable[Tensor | None]) -> None:
         # A tracer cannot see into the C++ buffer, so the slots stay here until the first eager use.
-        self._slots: list[Tensor | None] = [None] * size if isinstance(size, int) else list(size)
+        self._slots = _first_slots(size)
         self._size = len(self._slots)
         self._handed_over = False
         self._native: Any = None
-        for tensor in self._slots:
-            _check_tensor(tensor)
         if not is_recording() and any(tensor is not None for tensor in self._slots):
             self._eager()  # Notes the streams that made the tensors.
 
@@ -40,6 +38,7 @@ class InputBuffer:
         consumer_stream: LaneLike | None = None,
     ) -> None:
         """Add a tensor that one stream made to a slot that another will read. None is ignored."""
+        pos = self._checked(pos)
         _check_tensor(tensor)
         producer = None if producer_stream is None else name_of(producer_stream)
         consumer = None if consumer_stream is None else name_of(consumer_stream)
@@ -57,15 +56,11 @@ class InputBuffer:
 
     def __getitem__(self, pos: int) -> Tensor | None:
         """The sum so far, or None if nothing was added."""
+        pos = self._checked(pos)
         if not self._is_traced():
             total: Tensor | None = self._eager().__getitem__(pos)
             return total
         self._check_in_use()
-        if not 0 <= pos < self._size:
-            raise IndexError(
-                f"crosslane.InputBuffer: slot {pos} is out of range; "
-                f"the buffer has {self._size} slots"
-            )
         return self._slots[pos]
 
     def __len__(self) -> int:
@@ -79,6 +74,18 @@ class InputBuffer:
         self._check_in_use()
         totals, self._slots, self._handed_over = self._slots, [], True
         return totals
+
+    def _checked(self, pos: SupportsIndex) -> int:
+        if not isinstance(pos, int):
+            if not isinstance(pos, SupportsIndex):
+                raise TypeError(f"crosslane.InputBuffer: pos is a {type(pos).__name__}, not an int")
+            pos = operator.index(pos)
+        if not 0 <= pos < self._size:
+            raise IndexError(
+                f"crosslane.InputBuffer: slot {pos} is out of range; "
+                f"the buffer has {self._size} slots"
+            )
+        return pos
 
     def _is_traced(self) -> bool:
         if not is_recording():
@@ -106,6 +113,22 @@ class InputBuffer:
                     self._native = classes.InputBuffer.from_tensors(self._slots)
                     self._slots = []
         return self._native
+
+
+def _first_slots(size: int | Iterable[Tensor | None]) -> list[Tensor | None]:
+    if isinstance(size, (int, Integral)):
+        if size < 0:
+            raise ValueError(f"crosslane.InputBuffer: size is {size}; it cannot be negative")
+        return [None] * int(size)
+    if isinstance(size, Tensor) or not isinstance(size, Iterable):
+        raise TypeError(
+            f"crosslane.InputBuffer: size is a {type(size).__name__}; "
+            "pass the number of slots, or a list with a tensor or None for each"
+        )
+    slots = list(size)
+    for tensor in slots:
+        _check_tensor(tensor)
+    return slots
 
 
 def _check_tensor(tensor: object) -> None:
