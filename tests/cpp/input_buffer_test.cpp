@@ -83,8 +83,8 @@ TEST(InputBuffer, LosesNothingThatThreadsAddAtOnce) {
   for (std::thread& thread : threads) {
     thread.join();
   }
-  EXPECT_TRUE(all_close(buffer.variables(),
-                        {filled(kThreads * kRounds), filled(2 * kThreads * kRounds)}));
+  EXPECT_TRUE(
+      all_close(buffer.variables(), {filled(kThreads * kRounds), filled(2 * kThreads * kRounds)}));
 }
 
 TEST(InputBuffer, IsDifferentiable) {

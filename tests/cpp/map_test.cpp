@@ -29,9 +29,8 @@ class Map : public testing::TestWithParam<std::optional<int64_t>> {
   const Tensor weight = random_leaf({3, 3});
 };
 
-INSTANTIATE_TEST_SUITE_P(, Map, testing::Values(std::nullopt, 2), [](const auto& instance) {
-  return instance.param ? "Chunked" : "Whole";
-});
+INSTANTIATE_TEST_SUITE_P(, Map, testing::Values(std::nullopt, 2),
+                         [](const auto& instance) { return instance.param ? "Chunked" : "Whole"; });
 
 TEST_P(Map, DifferentiatesWhatALambdaClosesOver) {
   torch::nn::Linear linear(3, 2);

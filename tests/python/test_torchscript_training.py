@@ -35,7 +35,9 @@ class OpsNet(PlainNet):
     def forward(self, tokens, scale):
         skip = self.encode(tokens).tanh()
         ticket, phony = torch.ops.crosslane.portal_blue(skip)
-        main = cl.join(cl.join(skip * scale, phony), torch.ops.crosslane.portal_blue(self.unread)[1])
+        main = cl.join(
+            cl.join(skip * scale, phony), torch.ops.crosslane.portal_blue(self.unread)[1]
+        )
         main = torch.ops.crosslane.map(self.body, [main], [self.keys], 2)[0].relu_()
         main, phony = cl.fork(main)
         ticket, phony = torch.ops.crosslane.portal_copy(ticket, phony, "cpu:0", "cpu:1")

@@ -44,9 +44,19 @@ def count_maps(graph):
 
 
 torch.manual_seed(0)
-for name in "portal_blue portal_orange portal_copy map input_buffer_add accumulate".split():
+for name in [
+    "portal_blue",
+    "portal_orange",
+    "portal_copy",
+    "map",
+    "input_buffer_add",
+    "accumulate",
+]:
     for key in ("Autograd", "Functionalize", "Python", "Meta"):
-        assert torch._C._dispatch_has_kernel_for_dispatch_key(f"crosslane::{name}", key), (name, key)
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(f"crosslane::{name}", key), (
+            name,
+            key,
+        )
 print("registered")
 
 check("eager", Model())

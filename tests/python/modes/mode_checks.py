@@ -1,4 +1,4 @@
-"""The rows of the table in docs/modes.md: each runs a subject in one mode against its plain twin."""
+"""The rows of the table in docs/modes.md: each runs a subject in one mode against its twin."""
 
 import io
 import subprocess
@@ -46,7 +46,7 @@ def gradients(output, inputs, **options):
 
 
 def compare(subject, run, sizes=STATIC, weight=None):
-    """Holds `run(xs)`, and its gradients for `xs` and the weight that it uses, to the plain twin."""
+    """Holds `run(xs)`, and its gradients for `xs` and its weight, to the plain twin."""
     weight = subject.weight if weight is None else weight
     for size in sizes:
         xs = batch(size)

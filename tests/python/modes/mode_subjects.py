@@ -1,4 +1,4 @@
-"""The columns of the table in docs/modes.md: small models, each beside its twin in plain PyTorch."""
+"""The columns of the table in docs/modes.md: small models, each with a twin in plain PyTorch."""
 
 import torch
 from torch import nn
@@ -154,7 +154,7 @@ class InputBufferAdd(Subject):
 
 class BufferObject(InputBufferAdd):
     def forward(self, xs):
-        if torch.jit.is_scripting():  # noqa: SIM108  TorchScript would compile both sides.
+        if torch.jit.is_scripting():
             buffer = torch.classes.crosslane.InputBuffer(2)
         else:
             buffer = cl.InputBuffer(2)

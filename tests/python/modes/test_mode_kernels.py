@@ -65,7 +65,10 @@ def test_autograd_gives_first_and_second_derivatives(name):
 def test_autograd_records_a_node_of_the_op(name):
     output = CALLS[name][0](torch.randn(2, 3, requires_grad=True))
     function = name.title().replace("_", "")
-    assert any(re.search(rf"crosslane::(.*::)?{function}(Backward|>)$", node) for node in nodes_behind(output))
+    assert any(
+        re.search(rf"crosslane::(.*::)?{function}(Backward|>)$", node)
+        for node in nodes_behind(output)
+    )
 
 
 def test_autograd_traces_a_map_and_its_backward_as_a_node_each():
