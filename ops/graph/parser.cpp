@@ -129,8 +129,8 @@ class BodyParser {
     node.op = c10::Dispatcher::singleton().findSchema(
         {std::string(name.substr(0, dot)),
          std::string(name.substr(std::min(dot + 1, name.size())))});
-    // Our private ops trust their arguments.
-    if (!node.op || name.starts_with("crosslane::_")) {
+    // Our private ops trust their arguments, but for the one that fork is made of.
+    if (!node.op || (name.starts_with("crosslane::_") && name != "crosslane::_phony_of")) {
       in_.fail(c10::str("unknown op ", name.substr(0, 200), "; load the library that defines it"));
     }
     const auto& formals = node.op->schema().arguments();

@@ -104,7 +104,9 @@ class Call {
                       "crosslane.map: xs has no slices, and the shapes of the outputs cannot be ",
                       "found without one (", probed_.plan.obstacle, "); handle the empty case ",
                       "before the call");
-    const auto slice_shape = [](const at::Tensor& batch) { return batch.sym_sizes().slice(1).vec(); };
+    const auto slice_shape = [](const at::Tensor& batch) {
+      return batch.sym_sizes().slice(1).vec();
+    };
     if (!attempt(body_, [&] { outputs_ = as_stacked(run_vectorised(body_, xs_, probed_.plan)); }) &&
         c10::fmap(outputs_, slice_shape) == probed_.shapes) {
       return std::move(outputs_);

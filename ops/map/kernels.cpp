@@ -5,6 +5,7 @@
 
 #include "core/dispatch.h"
 #include "core/random_scope.h"
+#include "graph/interpreter.h"
 #include "graph/text.h"
 #include "map/engine.h"
 #include "map/runs.h"
@@ -45,6 +46,39 @@ bool is_compiling() {
   op.callBoxedForDispatchKey(c10::DispatchKey::CPU, stack);
   return !stack[0].toBool();
 }
+
+Tensors empty_stacks(at::TensorList outputs, const c10::SymInt& slices) {
+  return c10::fmap(outputs, [&](const at::Tensor& output) {
+    std::vector<c10::SymInt> sizes = output.sym_sizes().vec();
+    sizes.insert(sizes.begin(), slices);
+    return at::empty_symint(sizes, output.options());
+  });
+}
+
+/// Runs its nested maps on one slice too. Planning them would put guards on their sizes, and take
+/// twice as long with each level.
+class ShapeBody final : public mapping::Body {
+ public:
+  ShapeBody(std::shared_ptr<const graph::Program> program, Tensors args)
+      : program_(std::move(program)), args_(std::move(args)) {}
+
+  Tensors run(at::TensorList slices) override {
+    return graph::interpret(*program_, slices, args_, &nested);
+  }
+  size_t identity() const override { return 0; }
+
+ private:
+  static Tensors nested(const std::shared_ptr<const graph::Program>& program, at::TensorList xs,
+                        at::TensorList args, std::optional<int64_t> chunk_size) {
+    ShapeBody inner(program, args.vec());
+    const c10::SymInt slices = mapping::count_slices(inner, xs, chunk_size);
+    mapping::check_inputs(*program, xs, args);
+    return empty_stacks(inner.run(mapping::example_slices(xs)), slices);
+  }
+
+  std::shared_ptr<const graph::Program> program_;
+  Tensors args_;
+};
 
 /// The map as one node of a traced graph, and its backward as another.
 struct StoredMap : torch::autograd::Function<StoredMap> {
@@ -121,14 +155,9 @@ Tensors map_shape(std::string_view body, at::TensorList xs, at::TensorList args,
   const auto reentered = reenter_dispatcher();
   const at::NoGradGuard no_grad;
   const StoredCall call(body, xs, args, chunk_size);
-  ProgramBody program = call.body_on_stand_ins();
   const mapping::Observer::Enclosing unobserved;
-  const Tensors outputs = mapping::Observer(program, {}).run(mapping::example_slices(xs));
-  return c10::fmap(outputs, [&](const at::Tensor& output) {
-    std::vector<c10::SymInt> sizes = output.sym_sizes().vec();
-    sizes.insert(sizes.begin(), call.slices);
-    return at::empty_symint(sizes, output.options());
-  });
+  ShapeBody shapes(call.program, call.stand_in_args());
+  return empty_stacks(mapping::Observer(shapes, {}).run(mapping::example_slices(xs)), call.slices);
 }
 
 Tensors map_inline(std::string_view body, at::TensorList xs, at::TensorList args,

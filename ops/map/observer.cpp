@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "core/random_scope.h"
+#include "map/vmap_limits.h"
 
 namespace crosslane::mapping {
 namespace {
@@ -47,27 +48,6 @@ size_t hash_step(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> argum
   return hash;
 }
 
-bool makes_temporary(const c10::FunctionSchema& schema) {
-  const std::string& name = schema.name();
-  return name == "aten::zeros" || name == "aten::ones" || name == "aten::full" ||
-         name == "aten::empty" || name == "aten::eye" || name == "aten::clone" ||
-         name.starts_with("aten::lift_fresh") || name.starts_with("aten::new_") ||
-         name.ends_with("_like");
-}
-
-bool writes_slices_to_shared(const functorch::VmapLayer& layer, const c10::OperatorHandle& op,
-                             c10::ArrayRef<c10::IValue> arguments) {
-  if (arguments.empty() || !arguments[0].isTensor() || !op.schema().is_mutable({c10::SchemaArgType::input, 0}) ||
-      layer.is_sliced(arguments[0].toTensor())) {
-    return false;
-  }
-  bool differs_by_slice = op.hasTag(at::Tag::nondeterministic_seeded);
-  graph::for_each_tensor(arguments, [&](const at::Tensor& tensor) {
-    differs_by_slice = differs_by_slice || (tensor.defined() && layer.is_sliced(tensor));
-  });
-  return differs_by_slice;
-}
-
 /// Keeps vmap's warning about an op with no batching rule for `explain_map`: there is nothing that
 /// the user could do about it.
 class UnbatchedOpWarnings final : public c10::WarningHandler {
@@ -99,7 +79,8 @@ Tensors Observer::run(at::TensorList slices) {
   Tensors outputs;
   try {
     Observer* const enclosing = std::exchange(innermost_observer, this);
-    const int outside = std::exchange(vectorised_bodies, vectorised_bodies + (options_.layer != nullptr ? 1 : 0));
+    const int outside =
+        std::exchange(vectorised_bodies, vectorised_bodies + (options_.layer != nullptr ? 1 : 0));
     const auto restore = c10::make_scope_exit([&] {
       innermost_observer = enclosing;
       vectorised_bodies = outside;
@@ -146,11 +127,15 @@ void Observer::see_body_op(const c10::OperatorHandle& op, DispatchKeySet keys,
       !functorch::unwrapped(stack.back().toTensor()).requires_grad()) {
     return;
   }
+  std::optional<c10::ScalarType> too_wide;
   {
     // What we do here with the tensors is no part of the body.
     const c10::impl::ExcludeDispatchKeyGuard unobserved(kObserverKey);
     const auto arguments = torch::jit::last(stack, schema.arguments().size());
     check_step(op, arguments);
+    if (options_.layer != nullptr) {
+      too_wide = dtype_that_must_not_win(*options_.layer, op, arguments);
+    }
     if (options_.recorder != nullptr) {
       options_.recorder->note_arguments(op, arguments, temporaries_);
     }
@@ -165,6 +150,9 @@ void Observer::see_body_op(const c10::OperatorHandle& op, DispatchKeySet keys,
     run_op(op, keys, stack);
   }
   const c10::impl::ExcludeDispatchKeyGuard unobserved(kObserverKey);
+  if (too_wide && stack.back().isTensor() && stack.back().toTensor().scalar_type() == too_wide) {
+    stop("vmap would give " + schema.name() + " the dtype of a 0-dim slice");
+  }
   if (options_.slice_temporaries && makes_temporary(schema) && schema.returns().size() == 1) {
     slice_temporary(stack.back());
   }
@@ -182,11 +170,16 @@ void Observer::check_step(const c10::OperatorHandle& op, c10::ArrayRef<c10::IVal
   }
   graph::for_each_tensor(arguments, [&](const at::Tensor& tensor) {
     if (is_left_over(tensor)) {
-      refuse("the body uses a tensor that it kept from an earlier slice; slices run in no order, so return the value and combine the results afterwards");
+      refuse(
+          "the body uses a tensor that it kept from an earlier slice; slices run in no order, so "
+          "return the value and combine the results afterwards");
     }
   });
   if (options_.layer != nullptr && writes_slices_to_shared(*options_.layer, op, arguments)) {
     stop(std::string(kWritesToSharedTemporary));
+  }
+  if (options_.layer != nullptr && mixes_slices(op, arguments)) {
+    stop("vmap would mix the slices in " + op.schema().name());
   }
   if (count_saved_tensor_hooks() != saved_tensor_hooks_) {
     // A checkpoint would call its function in backward, on slices of a vmap that is long gone.

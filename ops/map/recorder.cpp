@@ -130,8 +130,13 @@ Operand Recorder::operand_for(const at::Tensor& tensor, const Temporaries& tempo
     return Operand::of(graph::number_constant(graph::number_in(tensor)));
   }
   if (!known_.contains(tensor.unsafeGetTensorImpl())) {
-    const auto shares_memory = [&](const at::Tensor& slice) { return memory_of(slice) == memory_of(tensor); };
-    const bool from_slices = is_for_text() ? std::ranges::any_of(at::TensorList(inputs_).slice(0, program_.slice_count), shares_memory) : layer_->is_sliced(tensor);
+    const auto shares_memory = [&](const at::Tensor& slice) {
+      return memory_of(slice) == memory_of(tensor);
+    };
+    const bool from_slices =
+        is_for_text() ? std::ranges::any_of(at::TensorList(inputs_).slice(0, program_.slice_count),
+                                            shares_memory)
+                      : layer_->is_sliced(tensor);
     if (from_slices || temporaries.owns(tensor)) {
       give_up("uses a tensor that no op made, as .data and a custom autograd.Function do");
     }
@@ -310,14 +315,16 @@ Recording Recorder::finish(at::TensorList outputs, const Temporaries& temporarie
     give_up("catches an error from an op");
   }
   const auto slices = at::TensorList(inputs_).slice(0, program_.slice_count);
-  const bool hooked = std::ranges::any_of(edges_, has_hooks) || std::ranges::any_of(slices, [](const auto& slice) {
+  const bool hooked =
+      std::ranges::any_of(edges_, has_hooks) || std::ranges::any_of(slices, [](const auto& slice) {
         const auto* meta = autograd::impl::get_autograd_meta(slice);
         return meta != nullptr && !meta->hooks_.empty();
       });
   if (hooked) {
     give_up("registers a hook on a tensor, which would be lost");
   }
-  Recording recording{nullptr, obstacle_, at::TensorList(inputs_).slice(slices.size()).vec(), hooked};
+  Recording recording{nullptr, obstacle_, at::TensorList(inputs_).slice(slices.size()).vec(),
+                      hooked};
   if (obstacle_.empty()) {
     program_.finish();
     recording.program = std::make_shared<const graph::Program>(std::move(program_));

@@ -30,6 +30,11 @@ Tensors run_chunk(const Replay& replay, at::TensorList xs, at::TensorList args) 
   return replay.plan.vectorised ? run_vectorised(body, xs, replay.plan) : run_looped(body, xs);
 }
 
+/// `to_dense` fails on a gradient that vmap has batched, even a dense one.
+at::Tensor dense(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided ? tensor : tensor.to_dense();
+}
+
 /// A tensor that is filled chunk by chunk. Allocating it once keeps the heap from fragmenting.
 class Rows {
  public:
@@ -47,7 +52,7 @@ class Rows {
                       "crosslane.map: an output has shape ", chunk.sizes().slice(1), " for slice ",
                       start, " but ", whole_.sizes().slice(1),
                       " for slice 0; every slice must give the same shape, so pad it");
-    whole_.narrow(0, start, chunk.size(0)).copy_(chunk.to_dense());
+    whole_.narrow(0, start, chunk.size(0)).copy_(dense(chunk));
   }
 
   at::Tensor whole() const { return pieces_.empty() ? whole_ : at::cat(pieces_); }
@@ -171,7 +176,7 @@ Tensors Replay::backward(at::TensorList xs, at::TensorList args, at::TensorList 
       outputs = run_chunk(*this, inputs.slice(0, xs.size()), inputs.slice(xs.size()));
     }
     const Tensors chunk_grads = c10::fmap(grads, [&](const at::Tensor& grad) {
-      return grad.defined() ? grad.to_dense().narrow(0, start, length) : grad;
+      return grad.defined() ? dense(grad).narrow(0, start, length) : grad;
     });
     Tensors found = differentiate(outputs, chunk_grads, roots, wanted, create_graph);
     for (size_t index = 0; index < found.size(); ++index) {

@@ -30,16 +30,15 @@ void StoredCall::make_contiguous() {
   }
 }
 
-ProgramBody StoredCall::body_on_stand_ins() const {
-  return {program, c10::fmap(args, [](const at::Tensor& arg) {
-            return at::zeros_symint(arg.sym_sizes(), arg.options());
-          })};
+Tensors StoredCall::stand_in_args() const {
+  return c10::fmap(
+      args, [](const at::Tensor& arg) { return at::zeros_symint(arg.sym_sizes(), arg.options()); });
 }
 
 Plan StoredCall::plan_on_stand_ins() const {
   const PauseRecording unrecorded;
   const Observer::Enclosing unobserved;
-  ProgramBody body = body_on_stand_ins();
+  ProgramBody body(program, stand_in_args());
   return probe(body, zero_slices(xs, 1)).plan;
 }
 

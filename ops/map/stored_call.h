@@ -21,7 +21,7 @@ struct StoredCall {
   void make_contiguous();
 
   /// Stand-ins keep a probe from touching tensors that a tracer follows.
-  ProgramBody body_on_stand_ins() const;
+  Tensors stand_in_args() const;
   Plan plan_on_stand_ins() const;
 
   /// Forward and backward both plan here, and so cut the same chunks.

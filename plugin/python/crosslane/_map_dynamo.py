@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.utils import get_current_node
+from torch._dynamo.variables.higher_order_ops import BaseHOPVariable, _hop_name_to_variable_class
 from torch._higher_order_ops import BaseHOP
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import is_fake
@@ -27,10 +28,15 @@ _in_body = ContextVar("crosslane_in_map_body", default=False)
 
 @torch.compiler.allow_in_graph
 def _slice_of(xs: Tensor) -> Tensor:
+    one = xs.new_empty(xs.shape[1:])
     # Dynamo inlines a custom Function's forward, and drops its backward, if no input requires grad.
-    # An exported program may be trained whatever its example inputs were.
-    may_train = torch.compiler.is_exporting() and (xs.is_floating_point() or xs.is_complex())
-    return xs.new_empty(xs.shape[1:]).requires_grad_(xs.requires_grad or may_train).clone()
+    if xs.requires_grad:
+        return one.copy_(xs.sum(0))
+    # An exported program may be trained, whatever its example inputs were.
+    may_train = torch.compiler.is_exporting() and not torch._C._are_functorch_transforms_active()
+    if may_train and (xs.is_floating_point() or xs.is_complex()):
+        return one.requires_grad_().clone()
+    return one
 
 
 @torch.compiler.allow_in_graph
@@ -108,7 +114,13 @@ def _without_markers(subgraph: fx.GraphModule) -> tuple[fx.GraphModule, list[int
     return found
 
 
+class _MapVariable(BaseHOPVariable):  # type: ignore[misc]
+    # Inputs that share memory are harmless, as a body writes to none and its outputs are copies.
+    supports_aliasing = True
+
+
 _map_op = _MapOp()
+_hop_name_to_variable_class[_map_op.__name__] = _MapVariable
 _run_eagerly = torch.compiler.disable(_map.run, reason="crosslane.map runs this call eagerly")
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from functorch.compile import make_boxed_func
-from map_oracle import Reversed, assert_like_loop, every_body, hooked, leaf
+from map_oracle import Reversed, assert_like_loop, every_body, gradients, hooked, leaf
 from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
 
@@ -91,6 +91,29 @@ def test_pytrees_modules_and_none(chunk_size):
 
     xs = {"a": leaf(5, 3), "b": leaf(5)}
     assert_like_loop(compiled_map(chunk_size), body, xs, closed_over=layer.parameters())
+
+
+@both_sizes
+def test_inputs_that_share_memory(chunk_size):
+    def model(xs):
+        first = xs[0]
+        return cl.map(lambda pair: pair[0] * pair[1] + first, (xs[1:], xs[:-1]), chunk_size=chunk_size)
+
+    xs = leaf(6, 3)
+    got = torch.compile(model, backend="aot_eager", fullgraph=True)(xs)
+    expected = xs[1:] * xs[:-1] + xs[0]
+    assert_close((got, gradients(got, xs)), (expected, gradients(expected, xs)))
+
+
+@both_sizes
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.vmap])
+def test_under_torch_func(transform, chunk_size):
+    def total(xs):
+        return cl.map(lambda x: (x * xs[0]).sin(), xs, chunk_size=chunk_size).sum()
+
+    xs = torch.randn(5, 3)
+    got = torch.compile(transform(total), backend="aot_eager", fullgraph=True)(xs)
+    assert_close(got, transform(lambda xs: (xs * xs[0]).sin().sum())(xs))
 
 
 def test_no_tensor_outputs():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import crosslane as cl
@@ -97,6 +98,8 @@ def test_size_limit():
 
 def test_depth_limit():
     assert_close(run(nested(32)), -torch.ones(3, 2))
+    with FakeTensorMode():
+        assert run(nested(32)).shape == (3, 2)
     with pytest.raises(ValueError, match=r"line 97, .*nested more than 32 deep"):
         run(nested(10_000))
 

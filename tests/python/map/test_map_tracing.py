@@ -86,6 +86,16 @@ def test_closed_over_parameters_and_a_dynamic_number_of_slices(strict):
             assert_close(*(gradients(y, [xs, *m.parameters()]) for y, m in ((got, module), (expected, model))))
 
 
+def test_nested_map_with_a_dynamic_number_of_slices():
+    def body(x):
+        return cl.map(torch.sin, x, chunk_size=2)
+
+    sizes = {0: Dim("outer"), 1: Dim("inner")}
+    model = Calls(lambda xs: cl.map(body, xs))
+    module = export(model, (leaf(5, 3, 4),), dynamic_shapes=[(sizes,)]).module()
+    assert_like_loop(lambda _, xs: module(xs), body, leaf(2, 9, 4))
+
+
 def test_dynamic_sizes_inside_the_body():
     def body(x):
         return x.repeat(2).view(2 * x.shape[0]) / x.shape[0] + torch.arange(x.shape[0] * 2)

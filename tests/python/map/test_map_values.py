@@ -136,6 +136,21 @@ def test_awkward_bodies(run, body):
 
 
 @every_path
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x, w: x * w,
+        lambda x, w: w.clamp(min=x),
+        lambda x, w: torch.where(w > 0, x, w),
+        lambda x, w: x.roll(1) + w,
+    ],
+    ids=["mul", "clamp", "where", "roll"],
+)
+def test_slices_with_no_dimensions_behave_as_scalars(run, body):
+    assert_like_loop(run, body, leaf(5), torch.randn(3))
+
+
+@every_path
 def test_maps_nest_three_deep(run):
     xs, w = leaf(3, 3, 3, 2), leaf(2)
 
