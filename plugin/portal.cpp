@@ -5,6 +5,7 @@
 #include "plugin/script_values.h"
 #include "portal/kernels.h"
 #include "portal/mailbox.h"
+#include "portal/ticket.h"
 
 namespace crosslane::plugin {
 namespace {
@@ -46,6 +47,21 @@ void register_class(torch::Library& m) {
       .def_static("_use_grad", [](const MaybeTensor& phony) { return Mailbox::of(phony)->take(); });
 }
 
+// A tracer makes its node before it runs the op, so a call is checked before it gets there.
+void prepare_blue(Stack& stack) {
+  kernels::check_portal_blue(torch::jit::last(stack, 3)[0].toTensor());
+  mark_traced(stack);
+}
+
+template <size_t kArguments>
+void prepare_reader(Stack& stack) {
+  const at::Tensor& ticket = torch::jit::last(stack, kArguments)[0].toTensor();
+  if (!ticket.is_meta() && !ticket.key_set().has(c10::DispatchKey::Python)) {
+    open_ticket(ticket);
+  }
+  mark_traced(stack);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(crosslane, m) {
@@ -60,7 +76,7 @@ TORCH_LIBRARY_FRAGMENT(crosslane, m) {
       .backend<kernels::portal_blue>()
       .autograd<kernels::portal_blue_autograd>()
       .functionalize<mark_traced>()
-      .proxy_and_shape<mark_traced, kernels::portal_blue_shape>()
+      .proxy_and_shape<prepare_blue, kernels::portal_blue_shape>()
       .transforms<kernels::portal_blue_inline>();
 
   def_with_effects(m, "portal_orange(Tensor ticket, Tensor phony, bool traced=False) -> Tensor",
@@ -69,7 +85,7 @@ TORCH_LIBRARY_FRAGMENT(crosslane, m) {
       .backend<kernels::portal_orange>()
       .autograd<kernels::portal_orange_autograd>()
       .functionalize<mark_traced>()
-      .proxy_and_shape<mark_traced, kernels::portal_orange_shape>()
+      .proxy_and_shape<prepare_reader<3>, kernels::portal_orange_shape>()
       .transforms<kernels::portal_orange_inline>();
 
   def_with_effects(m,
@@ -80,7 +96,7 @@ TORCH_LIBRARY_FRAGMENT(crosslane, m) {
       .backend<kernels::portal_copy>()
       .autograd<kernels::portal_copy_autograd>()
       .functionalize<mark_traced>()
-      .proxy_and_shape<mark_traced, kernels::portal_copy_shape>()
+      .proxy_and_shape<prepare_reader<5>, kernels::portal_copy_shape>()
       .transforms<kernels::portal_copy_inline>();
 }
 

@@ -1,15 +1,17 @@
 #include "core/dependency.h"
 
 #include <ATen/ATen.h>
-#include <torch/csrc/autograd/custom_function.h>
+#include <ATen/EmptyTensor.h>
 
 #include "core/dispatch.h"
+#include "core/nodes.h"
+#include "core/plain.h"
 #include "core/views.h"
 
 namespace crosslane {
 namespace {
 
-using torch::autograd::AutogradContext;
+using torch::autograd::Edge;
 using torch::autograd::variable_list;
 
 at::Tensor call_phony_of(const at::Tensor& tensor) {
@@ -22,30 +24,40 @@ at::Tensor alias_of(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided ? tensor.alias() : tensor.clone();
 }
 
-struct Fork : torch::autograd::Function<Fork> {
-  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& tensor) {
-    ctx->set_materialize_grads(false);
-    const at::AutoDispatchBelowADInplaceOrView below;
-    return call_phony_of(tensor);
-  }
+/// A node with no state, which compiled autograd can trace by running it.
+struct OrderingNode : torch::autograd::Node {
+  explicit OrderingNode(torch::autograd::edge_list&& edges) : Node(std::move(edges)) {}
 
-  static variable_list backward(AutogradContext* /*ctx*/, const variable_list& /*grads*/) {
-    return {at::Tensor()};
+  void compiled_args(torch::autograd::CompiledNodeArgs& /*args*/) const override {}
+  variable_list apply_with_saved(const variable_list& grads,
+                                 torch::autograd::SwapSavedVariables& /*saved*/) override {
+    return apply(variable_list(grads));
   }
 };
 
-struct Join : torch::autograd::Function<Join> {
-  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& tensor,
-                            const at::Tensor& phony) {
-    ctx->set_materialize_grads(false);
-    const at::AutoDispatchBelowAutograd below;
-    return join(tensor, phony);
-  }
+struct ForkBackward final : OrderingNode {
+  using OrderingNode::OrderingNode;
 
-  static variable_list backward(AutogradContext* /*ctx*/, const variable_list& grads) {
-    return {grads[0], at::Tensor()};
+  std::string name() const override { return "crosslane::ForkBackward"; }
+  variable_list apply(variable_list&& /*grads*/) override { return {at::Tensor()}; }
+};
+
+struct JoinBackward final : OrderingNode {
+  using OrderingNode::OrderingNode;
+
+  std::string name() const override { return "crosslane::JoinBackward"; }
+  variable_list apply(variable_list&& grads) override {
+    grads.resize(2);
+    return std::move(grads);
   }
 };
+
+/// The edge to a phony, or, where a fork made it, straight to what it was forked from.
+Edge edge_past_fork(const at::Tensor& phony) {
+  Edge edge = torch::autograd::impl::gradient_edge(phony);
+  const torch::autograd::Node* node = edge.function.get();
+  return node != nullptr && typeid(*node) == typeid(ForkBackward) ? node->next_edge(0) : edge;
+}
 
 }  // namespace
 
@@ -54,10 +66,8 @@ at::Tensor make_phony(c10::Device device) {
 }
 
 void bypass_fork(const at::Tensor& result, const at::Tensor& phony) {
-  const auto& fork_node = phony.grad_fn();
-  const auto& node = result.grad_fn();
-  if (node && fork_node && typeid(*fork_node.get()) == typeid(torch::autograd::CppNode<Fork>)) {
-    node->set_next_edge(1, fork_node->next_edge(0));
+  if (const auto& node = result.grad_fn()) {
+    node->set_next_edge(1, edge_past_fork(phony));
   }
 }
 
@@ -81,7 +91,17 @@ at::Tensor phony_of(const at::Tensor& tensor) {
 }
 
 at::Tensor phony_of_autograd(const at::Tensor& tensor) {
-  return has_tangent(tensor) ? phony_of(tensor) : Fork::apply(tensor);
+  at::Tensor phony = [&]() -> at::Tensor {
+    if (tensor.is_cpu() && are_plain(tensor)) {
+      return at::detail::empty_cpu({0}, at::kFloat);
+    }
+    const at::AutoDispatchBelowADInplaceOrView below;
+    return call_phony_of(tensor);
+  }();
+  if (torch::autograd::compute_requires_grad(tensor)) {
+    attach_node<ForkBackward>(phony, torch::autograd::collect_next_edges(tensor));
+  }
+  return phony;
 }
 
 at::Tensor join(const at::Tensor& tensor, const at::Tensor& /*phony*/) {
@@ -89,25 +109,26 @@ at::Tensor join(const at::Tensor& tensor, const at::Tensor& /*phony*/) {
 }
 
 at::Tensor join_view(const at::Tensor& tensor, const at::Tensor& phony) {
+  if (are_plain(tensor, phony)) {
+    return track_joined_view(tensor, tensor.tensor_data(), phony);
+  }
   at::Tensor alias = [&] {
     const at::AutoDispatchBelowADInplaceOrView below;
     return crosslane::join(tensor, phony);
   }();
-  if (tensor.layout() != at::kStrided) {
-    return alias;
-  }
-  // Replaying the join keeps the edge when the result is written to, as by an in-place ReLU.
-  return track_view(tensor, alias,
-                    [phony](const at::Tensor& base) { return crosslane::join(base, phony); });
+  return tensor.layout() == at::kStrided ? track_joined_view(tensor, alias, phony) : alias;
 }
 
 at::Tensor join_autograd(const at::Tensor& tensor, const at::Tensor& phony) {
-  if (has_tangent({tensor, phony})) {
+  if (has_tangent(tensor)) {
     return alias_of(tensor);
   }
-  at::Tensor joined = Join::apply(tensor, phony);
-  bypass_fork(joined, phony);
-  allow_writes(joined, tensor);
+  at::Tensor joined = join_view(tensor, phony);
+  if (torch::autograd::compute_requires_grad(tensor, phony) &&
+      torch::autograd::isDifferentiableType(tensor.scalar_type())) {
+    attach_node<JoinBackward>(
+        joined, {torch::autograd::impl::gradient_edge(tensor), edge_past_fork(phony)});
+  }
   return joined;
 }
 

@@ -1,5 +1,6 @@
 #include "core/views.h"
 
+#include <crosslane/dependency.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
 namespace crosslane {
@@ -8,20 +9,27 @@ namespace {
 namespace autograd = torch::autograd;
 using autograd::CreationMeta;
 
-class ReplayedView final : public autograd::ViewFunc {
+/// Makes the view again from a base: by a join if there is a phony, or else as a plain alias.
+class Replay final : public autograd::ViewFunc {
  public:
-  explicit ReplayedView(ViewReplay replay) : replay_(std::move(replay)) {}
+  explicit Replay(at::Tensor phony) : phony_(std::move(phony)) {}
 
-  at::Tensor operator()(const at::Tensor& base) const override { return replay_(base); }
+  at::Tensor operator()(const at::Tensor& base) const override {
+    // Backward replays views on gradients too, and is_grads_batched knows neither join nor alias.
+    if (base.key_set().has(c10::DispatchKey::Batched)) {
+      return base.view(base.sizes());
+    }
+    return phony_.defined() ? join(base, phony_) : base.alias();
+  }
 
   std::unique_ptr<ViewFunc> clone_and_set(
       std::optional<std::vector<c10::SymInt>> /*sizes*/,
       std::optional<std::vector<at::Tensor>> /*tensors*/) const override {
-    return std::make_unique<ReplayedView>(replay_);
+    return std::make_unique<Replay>(phony_);
   }
 
  private:
-  ViewReplay replay_;
+  at::Tensor phony_;
 };
 
 CreationMeta creation_meta_of_this_mode() {
@@ -33,20 +41,22 @@ CreationMeta creation_meta_of_this_mode() {
 
 }  // namespace
 
-at::Tensor track_view(const at::Tensor& base, const at::Tensor& alias, ViewReplay replay) {
-  const auto plain_view = [](const at::Tensor& tensor) { return tensor.alias(); };
-  // Tracers replay a subclass's views later, on other tensors than those that `replay` holds.
-  if (base.key_set().has(c10::DispatchKey::Python) ||
-      (!replay && !base.unsafeGetTensorImpl()->support_as_strided())) {
-    replay = plain_view;
-  }
-  if (!replay) {
+at::Tensor track_view(const at::Tensor& base, const at::Tensor& alias) {
+  return track_joined_view(base, alias, at::Tensor());
+}
+
+at::Tensor track_joined_view(const at::Tensor& base, const at::Tensor& alias,
+                             const at::Tensor& phony) {
+  // Tracers replay a subclass's views later, on other tensors than this phony.
+  const bool subclass = base.key_set().has(c10::DispatchKey::Python);
+  const bool joined = !subclass && phony.defined() && phony.requires_grad();
+  if (!joined && !subclass && base.unsafeGetTensorImpl()->support_as_strided()) {
     return autograd::as_view(base, alias, true, true, nullptr, nullptr,
                              creation_meta_of_this_mode());
   }
-  return autograd::as_view(base, alias, true, true,
-                           std::make_unique<ReplayedView>(std::move(replay)), plain_view,
-                           creation_meta_of_this_mode());
+  return autograd::as_view(
+      base, alias, true, true, std::make_unique<Replay>(joined ? phony : at::Tensor()),
+      [](const at::Tensor& view) { return view.alias(); }, creation_meta_of_this_mode());
 }
 
 void allow_writes(const at::Tensor& view, const at::Tensor& base) {

@@ -4,15 +4,15 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <functional>
-
 namespace crosslane {
 
-using ViewReplay = std::function<at::Tensor(const at::Tensor& base)>;
+/// Tells autograd that `alias`, fresh from a kernel, is a view of `base`.
+at::Tensor track_view(const at::Tensor& base, const at::Tensor& alias);
 
-/// Tells autograd that `alias`, fresh from a kernel, is a view of `base`. After a write, autograd
-/// rebuilds a view's history from its base: by `replay` if given, or else as a plain view.
-at::Tensor track_view(const at::Tensor& base, const at::Tensor& alias, ViewReplay replay = {});
+/// The same, for a view that uses `phony`. After a write, as by an in-place ReLU, autograd rebuilds
+/// a view's history from its base, and would otherwise drop the edge to the phony.
+at::Tensor track_joined_view(const at::Tensor& base, const at::Tensor& alias,
+                             const at::Tensor& phony);
 
 /// Lifts the ban on writing to a view of `base` that a custom Function returned.
 void allow_writes(const at::Tensor& view, const at::Tensor& base);

@@ -1,7 +1,9 @@
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "core/dependency.h"
 #include "core/dispatch.h"
+#include "core/plain.h"
 #include "core/transfer.h"
 #include "core/views.h"
 #include "input_buffer/addition.h"
@@ -15,10 +17,9 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 c10::intrusive_ptr<Mailbox> saved_mailbox(AutogradContext* ctx) {
-  const auto saved = ctx->saved_data.find("mailbox");
-  return saved == ctx->saved_data.end()
-             ? nullptr
-             : c10::static_intrusive_pointer_cast<Mailbox>(saved->second.toCapsule());
+  return ctx->saved_data.empty() ? nullptr
+                                 : c10::static_intrusive_pointer_cast<Mailbox>(
+                                       ctx->saved_data.at("mailbox").toCapsule());
 }
 
 struct PortalBlue : torch::autograd::Function<PortalBlue> {
@@ -27,10 +28,11 @@ struct PortalBlue : torch::autograd::Function<PortalBlue> {
                                const std::optional<at::Tensor>* mailbox, bool traced) {
     ctx->set_materialize_grads(false);
     const at::AutoDispatchBelowADInplaceOrView below;
-    auto [ticket, phony] = portal_blue(tensor, *mailbox, traced);
+    auto [ticket, phony] =
+        (are_plain(tensor) ? kernels::portal_blue : portal_blue)(tensor, *mailbox, traced);
     if (const Payload* payload = find_payload(ticket)) {
       ctx->saved_data["mailbox"] = c10::IValue::make_capsule(payload->mailbox);
-      ctx->saved_data["blue"] = payload->mailbox->address_to_new_blue();
+      payload->mailbox->address_to(ctx);
     }
     return {std::move(ticket), std::move(phony)};
   }
@@ -38,8 +40,7 @@ struct PortalBlue : torch::autograd::Function<PortalBlue> {
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     at::Tensor grad = grads[0];
     if (const auto mailbox = saved_mailbox(ctx)) {
-      if (const at::Tensor mailed = mailbox->collect(ctx->saved_data["blue"].toInt());
-          mailed.defined()) {
+      if (const at::Tensor mailed = mailbox->collect(ctx); mailed.defined()) {
         grad = grad.defined() ? input_buffer_add(grad, mailed) : mailed;
       }
     }
@@ -62,18 +63,19 @@ struct PortalOrange : torch::autograd::Function<PortalOrange> {
                             const Payload* payload, Route route) {
     ctx->set_materialize_grads(false);
     const at::AutoDispatchBelowADInplaceOrView below;
-    at::Tensor skip = portal_orange(ticket, phony, /*traced=*/route == Route::kCopy);
+    at::Tensor skip = (are_plain(ticket, phony) ? kernels::portal_orange : portal_orange)(
+        ticket, phony, /*traced=*/route == Route::kCopy);
     if (route == Route::kMail) {
       ctx->saved_data["mailbox"] = c10::IValue::make_capsule(payload->mailbox);
       ctx->saved_data["device"] = payload->origin;
     }
-    return route == Route::kView ? track_view(payload->tensor, skip) : skip;
+    return route == Route::kView ? track_joined_view(payload->tensor, skip, phony) : skip;
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const auto mailbox = saved_mailbox(ctx);
     if (mailbox && grads[0].defined()) {
-      mailbox->put(grads[0].to(ctx->saved_data["device"].toDevice()));
+      mailbox->post(grads[0].to(ctx->saved_data.at("device").toDevice()));
     }
     return {mailbox ? at::Tensor() : grads[0], at::Tensor(), at::Tensor(), at::Tensor()};
   }
@@ -115,9 +117,33 @@ bool holds_data(const std::optional<Stamp>& known) {
   return known && known->holds_data;
 }
 
-}  // namespace
+/// Runs a Function's backward for its node, whose tensor arguments come first.
+template <typename Function>
+variable_list run_backward(torch::autograd::CppNode<Function>& node, const variable_list& grads) {
+  variable_list results = Function::backward(&node.ctx_, grads);
+  results.resize(node.num_outputs());
+  return results;
+}
 
-namespace kernels {
+}  // namespace
+}  // namespace crosslane
+
+// The stock versions demangle the node's name on every call, which costs more than all the rest.
+namespace torch::autograd {
+
+template <>
+variable_list CppNode<crosslane::PortalBlue>::apply(variable_list&& inputs) {
+  return crosslane::run_backward(*this, inputs);
+}
+
+template <>
+variable_list CppNode<crosslane::PortalOrange>::apply(variable_list&& inputs) {
+  return crosslane::run_backward(*this, inputs);
+}
+
+}  // namespace torch::autograd
+
+namespace crosslane::kernels {
 
 TicketAndPhony portal_blue_autograd(const at::Tensor& tensor,
                                     const std::optional<at::Tensor>& mailbox, bool traced) {
@@ -128,6 +154,9 @@ TicketAndPhony portal_blue_autograd(const at::Tensor& tensor,
   if (Payload* payload = find_payload(outputs[0])) {
     payload->node = payload->tensor.is_same(tensor) ? outputs[0].grad_fn().get() : nullptr;
     payload->awaits_recompute = !at::GradMode::is_enabled() && !traced;
+    if (payload->awaits_recompute && torch::autograd::get_current_graph_task_id() == -1) {
+      payload->mailbox->drop_posted();  // A new forward pass: the last one's skip was frozen.
+    }
   } else {
     stamp(outputs[0], {WriteWatch(tensor), /*holds_data=*/false});
   }
@@ -140,16 +169,21 @@ at::Tensor portal_orange_autograd(const at::Tensor& ticket, const at::Tensor& ph
     return portal_orange_inline(ticket, phony, traced);
   }
   Route route = Route::kCopy;
-  if (payload != nullptr && !traced && !is_traced()) {
-    if (payload->awaits_recompute && !ticket.requires_grad()) {
+  if (payload != nullptr && !traced && (are_plain(ticket, phony) || !is_traced())) {
+    const bool unrecorded = payload->awaits_recompute && !ticket.requires_grad();
+    if (unrecorded && at::GradMode::is_enabled()) {
       route = Route::kMail;
-    } else if (shares_history(ticket, *payload)) {
+    } else if (shares_history(ticket, *payload) || unrecorded) {
       route = Route::kView;
     }
   }
-  // A skip that needs no gradient must not get one through the phony.
-  const bool tied = ticket.requires_grad() || route == Route::kMail;
-  at::Tensor skip = PortalOrange::apply(ticket, tied ? phony : phony.detach(), payload, route);
+  at::Tensor tie = phony;
+  if (route == Route::kMail && !phony.requires_grad()) {
+    tie = make_phony(phony.device()).requires_grad_();  // Or else the node would never run.
+  } else if (route != Route::kMail && !ticket.requires_grad()) {
+    tie = phony.detach();  // A skip that needs no gradient must not get one through the phony.
+  }
+  at::Tensor skip = PortalOrange::apply(ticket, tie, payload, route);
   if (ticket.requires_grad()) {
     bypass_fork(skip, phony);
   }
@@ -191,5 +225,4 @@ TicketAndPhony portal_copy_autograd(const at::Tensor& ticket, const at::Tensor& 
   return {std::move(outputs[0]), std::move(outputs[1])};
 }
 
-}  // namespace kernels
-}  // namespace crosslane
+}  // namespace crosslane::kernels

@@ -19,13 +19,13 @@ class Carrier {
       hold->device_element = at::empty({1}, options);
       element = hold->device_element.data_ptr();
     }
+    c10::DataPtr data(element, hold.release(), &release, options.device());
+    at::Tensor carrier = at::detail::make_tensor<c10::TensorImpl>(
+        c10::Storage(c10::Storage::use_byte_size_t(), options.dtype().itemsize(), std::move(data)),
+        options.computeDispatchKey(), options.dtype());
     const c10::SmallVector<int64_t, 8> strides(sizes.size(), 0);
-    return at::for_blob(element, sizes)
-        .strides(strides)
-        .context(hold.release(), &release)
-        .options(options)
-        .target_device(options.device())
-        .make_tensor();
+    carrier.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+    return carrier;
   }
 
   /// Null unless the tensor shares its storage with one that `make` returned.

@@ -62,11 +62,15 @@ TicketAndPhony portal_copy(const at::Tensor& ticket, const at::Tensor& phony, st
 
 namespace kernels {
 
-TicketAndPhony portal_blue(const at::Tensor& tensor, const std::optional<at::Tensor>& mailbox,
-                           bool traced) {
+void check_portal_blue(const at::Tensor& tensor) {
   TORCH_CHECK_VALUE(tensor.layout() == at::kStrided && !tensor.is_nested(),
                     "crosslane.Portal: the tensor is sparse or nested, and a portal carries dense ",
                     "tensors only; pass it along directly");
+}
+
+TicketAndPhony portal_blue(const at::Tensor& tensor, const std::optional<at::Tensor>& mailbox,
+                           bool traced) {
+  check_portal_blue(tensor);
   // A write to an inference tensor leaves no trace, so it must not be able to reach the payload.
   Payload payload(traced || tensor.is_inference() ? tensor.detach().clone() : tensor);
   payload.mailbox = Mailbox::of(mailbox);
@@ -76,11 +80,13 @@ TicketAndPhony portal_blue(const at::Tensor& tensor, const std::optional<at::Ten
 
 TicketAndPhony portal_blue_shape(const at::Tensor& tensor,
                                  const std::optional<at::Tensor>& /*mailbox*/, bool /*traced*/) {
+  check_portal_blue(tensor);
   return {abstract_ticket(tensor, tensor.device()), make_phony(tensor.device())};
 }
 
 TicketAndPhony portal_blue_inline(const at::Tensor& tensor,
                                   const std::optional<at::Tensor>& /*mailbox*/, bool /*traced*/) {
+  check_portal_blue(tensor);
   return ticket_in_transform(tensor);
 }
 

@@ -29,6 +29,8 @@ TicketAndPhony portal_copy(const at::Tensor& ticket, const at::Tensor& phony, st
 
 namespace kernels {
 
+void check_portal_blue(const at::Tensor& tensor);
+
 using Blue = decltype(crosslane::portal_blue);
 using Orange = decltype(crosslane::portal_orange);
 using Copy = decltype(crosslane::portal_copy);

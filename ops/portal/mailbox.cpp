@@ -21,6 +21,20 @@ at::Tensor Mailbox::phony_with(c10::intrusive_ptr<Mailbox> mailbox, c10::Device 
 void Mailbox::put(const at::Tensor& grad) {
   const std::scoped_lock lock(mutex_);
   grad_.add(grad);
+  only_posted_ = false;
+}
+
+void Mailbox::post(const at::Tensor& grad) {
+  const std::scoped_lock lock(mutex_);
+  only_posted_ = only_posted_ || grad_.empty();
+  grad_.add(grad);
+}
+
+void Mailbox::drop_posted() {
+  const std::scoped_lock lock(mutex_);
+  if (only_posted_) {
+    grad_ = Slot();
+  }
 }
 
 at::Tensor Mailbox::peek() {
@@ -35,12 +49,12 @@ at::Tensor Mailbox::take() {
   return grad_.take();
 }
 
-int64_t Mailbox::address_to_new_blue() {
+void Mailbox::address_to(const void* blue) {
   const std::scoped_lock lock(mutex_);
-  return ++latest_blue_;
+  latest_blue_ = blue;
 }
 
-at::Tensor Mailbox::collect(int64_t blue) {
+at::Tensor Mailbox::collect(const void* blue) {
   const std::scoped_lock lock(mutex_);
   return blue == latest_blue_ && !grad_.empty() ? grad_.take() : at::Tensor();
 }

@@ -16,18 +16,23 @@ class Mailbox : public torch::CustomClassHolder {
   static at::Tensor phony_with(c10::intrusive_ptr<Mailbox> mailbox, c10::Device device);
 
   void put(const at::Tensor& grad);
+  /// Puts a gradient that an orange owes to the recomputation of its blue.
+  void post(const at::Tensor& grad);
+  /// Drops what oranges posted, once it is clear that nothing will be recomputed.
+  void drop_posted();
   at::Tensor peek();
   /// Throws if there is no gradient.
   at::Tensor take();
 
-  /// Numbers a blue. Only the latest one collects, as earlier ones hid other tensors.
-  int64_t address_to_new_blue();
-  at::Tensor collect(int64_t blue);
+  /// Only the latest blue collects, as earlier ones hid other tensors.
+  void address_to(const void* blue);
+  at::Tensor collect(const void* blue);
 
  private:
   std::mutex mutex_;
   Slot grad_;
-  int64_t latest_blue_ = 0;
+  bool only_posted_ = false;
+  const void* latest_blue_ = nullptr;
 };
 
 /// Adds to the gradient in a phony's mailbox, and returns a phony that carries that mailbox.

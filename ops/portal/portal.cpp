@@ -5,6 +5,15 @@
 #include "portal/mailbox.h"
 
 namespace crosslane {
+namespace {
+
+/// A view made without grad claims to require it, and leads nowhere.
+bool has_history(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.requires_grad() &&
+         (tensor.grad_fn() || !tensor.is_view() || !tensor._base().requires_grad());
+}
+
+}  // namespace
 
 Portal::Portal(at::Tensor tensor, std::optional<int64_t> tensor_life) {
   put_tensor(std::move(tensor), tensor_life);
@@ -20,10 +29,11 @@ at::Tensor Portal::hide() {
 }
 
 const at::Tensor& Portal::ticket() {
-  const bool lacks_edge = ticket_.defined() && tensor_.defined() && tensor_.requires_grad() &&
-                          !ticket_.requires_grad() && at::GradMode::is_enabled();
-  if (!ticket_.defined() || lacks_edge) {
+  if (!ticket_.defined()) {
     hide();
+  } else if (!ticket_.requires_grad() && at::GradMode::is_enabled() && has_history(tensor_)) {
+    portal_orange(ticket_, make_phony(ticket_.device()));  // Reports a write since blue.
+    hide();  // Blue ran without grad, but the tensor has a graph to send its gradient to.
   }
   return ticket_;
 }

@@ -1,7 +1,12 @@
 """A portal as Dynamo can trace it: the state is here, and the work is in the ops."""
 
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from crosslane._lane import Lane, LaneLike, name_of
@@ -10,6 +15,12 @@ from crosslane._native import classes, ops
 _blue = ops.portal_blue.default
 _orange = ops.portal_orange.default
 _copy = ops.portal_copy.default
+# The same ops without their Python wrappers, which only Dynamo needs.
+_eager_blue = _blue.op
+_eager_orange = _orange.op
+
+# Marks the phony of a blue that must run in backward. A compiled join would cut the edge to it.
+TAKES_MAIL = "_crosslane_takes_mail"
 
 
 class Portal:
@@ -19,25 +30,39 @@ class Portal:
     tensor. With none, the tensor goes when the portal does.
     """
 
+    tensor_life: int | None
+    _tensor: Tensor | None
+    _ticket: Tensor | None = None
+    # The phony of an earlier blue, whose storage owns the place where gradients wait.
+    _mailbox: Tensor | None = None
+    # Compiled code cannot reach the mailbox. These tell when it would have to.
+    _blue_was_compiled = False
+    _blue_had_grad = True
+    _expects_mail = False
+
     def __init__(self, tensor: Tensor | None, tensor_life: int | None = None) -> None:
-        # The phony of an earlier blue, whose storage owns the place where gradients wait.
-        self._mailbox: Tensor | None = None
-        self._ticket: Tensor | None = None
         self.put_tensor(tensor, tensor_life)
 
     def blue(self) -> Tensor:
         """Hide the tensor, and return an empty phony to join to the main flow."""
-        self.check_tensor_life()
-        tensor = self.tensor
+        tensor = self._tensor
+        if tensor is None:
+            self.check_tensor_life()
+            tensor = self.tensor
         phony = torch.empty(0) if tensor is None else self._hide(tensor)
         self._spend_life()
         return phony
 
     def orange(self, phony: Tensor) -> Tensor | None:
         """Return the tensor, without copying it."""
-        self.check_tensor_life()
-        ticket = self._current_ticket()
-        tensor: Tensor | None = None if ticket is None else _orange(ticket, phony)
+        ticket = self._ticket
+        read: Callable[[Tensor, Tensor], Tensor] = _orange if is_dynamo_compiling() else _eager_orange
+        if ticket is None or not ticket.requires_grad:
+            self.check_tensor_life()
+            ticket = self._current_ticket()
+            if not self._blue_had_grad and is_grad_enabled():
+                read = partial(eagerly, self._read_for_recompute)
+        tensor = None if ticket is None else read(ticket, phony)
         self._spend_life()
         return tensor
 
@@ -57,8 +82,7 @@ class Portal:
         """The tensor, wherever it is now. Looking at it spends no life."""
         if self._tensor is not None or self._ticket is None:
             return self._tensor
-        moved: Tensor = _orange(self._ticket, torch.empty(0, device=self._ticket.device))
-        return moved
+        return _open(self._ticket)
 
     def check_tensor_life(self) -> None:
         """Raise RuntimeError if the tensor has been removed."""
@@ -82,7 +106,7 @@ class Portal:
         if self._ticket is not None:
             self._let_go()
         self.tensor_life = tensor_life
-        self._tensor: Tensor | None = None if tensor_life == 0 else tensor
+        self._tensor = None if tensor_life == 0 else tensor
 
     def use_tensor(self) -> Tensor | None:
         """Return the tensor, and spend one life."""
@@ -94,39 +118,63 @@ class Portal:
     @property
     def grad(self) -> Tensor | None:
         """The gradient that waits in the portal. The latest blue takes it in its backward."""
-        grad: Tensor | None = classes.Portal._grad(self._mailbox)
+        grad: Tensor | None = eagerly(_peek, self._mailbox)
         return grad
 
     def put_grad(self, grad: Tensor) -> None:
         """Add to the waiting gradient."""
         if not isinstance(grad, Tensor):
             raise TypeError(f"crosslane.Portal: put_grad needs a tensor, not {type(grad).__name__}")
-        self._mailbox = classes.Portal._put_grad(self._mailbox, grad)
+        eagerly(self._put_grad, grad)
 
     def use_grad(self) -> Tensor:
         """Take the waiting gradient out. Raise RuntimeError if there is none."""
-        grad: Tensor = classes.Portal._use_grad(self._mailbox)
+        grad: Tensor = eagerly(_take, self._mailbox)
+        self._expects_mail = False
         return grad
+
+    def _put_grad(self, grad: Tensor) -> None:
+        self._mailbox = classes.Portal._put_grad(self._mailbox, grad)
+        self._expects_mail = True
+        if self._blue_was_compiled and self._ticket is not None and self._ticket.requires_grad:
+            self._ticket.register_hook(partial(_refuse_waiting_grad, self._mailbox))
 
     def _hide(self, tensor: Tensor) -> Tensor:
         phony: Tensor
-        if is_dynamo_compiling():
-            self._ticket, phony = _blue(tensor)
-        else:
-            mailbox = self._mailbox
-            self._ticket, phony = _blue(tensor) if mailbox is None else _blue(tensor, mailbox)
+        compiled, with_grad = is_dynamo_compiling(), is_grad_enabled()
+        if not compiled:
+            self._ticket, phony = _eager_blue(tensor, self._mailbox)
             self._mailbox = phony
+        elif with_grad and self._expects_mail:
+            phony = eagerly(self._hide, tensor)
+            return phony
+        else:
+            self._ticket, phony = _blue(tensor)
         self._tensor = tensor
+        self._blue_was_compiled, self._blue_had_grad = compiled, with_grad
+        if with_grad and self._expects_mail:
+            self._expects_mail = False
+            setattr(phony, TAKES_MAIL, True)
         return phony
 
     def _current_ticket(self) -> Tensor | None:
         tensor, ticket = self._tensor, self._ticket
-        if tensor is not None and (
-            ticket is None
-            or (not ticket.requires_grad and tensor.requires_grad and torch.is_grad_enabled())
-        ):
+        if tensor is None:
+            return ticket
+        if ticket is None:
             self._hide(tensor)
+        elif not ticket.requires_grad and is_grad_enabled() and _has_history(tensor):
+            _open(ticket)  # Reports a write since blue.
+            self._hide(tensor)  # Blue ran without grad, but there is a graph to send a gradient to.
         return self._ticket
+
+    def _read_for_recompute(self, ticket: Tensor, phony: Tensor) -> Tensor:
+        if self._blue_was_compiled:
+            with torch.no_grad():
+                self._hide(_open(ticket))
+        tensor: Tensor = _orange(self._ticket, phony)
+        self._expects_mail = True
+        return tensor
 
     def _spend_life(self) -> None:
         if self.tensor_life is not None:
@@ -139,3 +187,45 @@ class Portal:
         # The phony's graph leads to the tensor.
         if not is_dynamo_compiling() and self._mailbox is not None:
             self._mailbox = self._mailbox.data
+
+
+def _open(ticket: Tensor) -> Tensor:
+    tensor: Tensor = _orange(ticket, torch.empty(0, device=ticket.device))
+    return tensor
+
+
+def _has_history(tensor: Tensor) -> bool:
+    if not tensor.requires_grad:
+        return False
+    # A view made without grad claims to require it, and leads nowhere.
+    return not tensor.is_leaf or tensor._base is None or not tensor._base.requires_grad
+
+
+def _peek(mailbox: Tensor | None) -> Any:
+    return classes.Portal._grad(mailbox)
+
+
+def _take(mailbox: Tensor | None) -> Any:
+    return classes.Portal._use_grad(mailbox)
+
+
+def eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function that uses the mailbox, outside any graph that Dynamo is building."""
+    if is_dynamo_compiling():
+        torch._dynamo.graph_break(
+            msg="crosslane.Portal: a gradient that waits in the portal (from put_grad, or for a "
+            "blue that ran without grad) cannot be compiled; allow graph breaks, or call blue() "
+            "with grad enabled"
+        )
+    # Dynamo may have passed over this frame, and would still compile the next.
+    if "torch._dynamo" in sys.modules:
+        function = torch.compiler.disable(function)
+    return function(*args)
+
+
+def _refuse_waiting_grad(mailbox: Tensor | None, _grad: Tensor | None) -> None:
+    if _peek(mailbox) is not None:
+        raise RuntimeError(
+            "crosslane.Portal: a compiled blue() cannot take the gradient from put_grad; take it "
+            "out with use_grad before backward, or call put_grad before blue()"
+        )
