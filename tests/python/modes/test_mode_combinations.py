@@ -101,23 +101,30 @@ def test_inductor_does_not_reuse_the_memory_of_a_hidden_tensor():
     )
 
 
+def writes_after_blue(xs):
+    skip = xs * 2
+    portal = cl.Portal(skip)
+    phony = portal.blue()
+    skip.mul_(10)
+    return portal.orange(phony)
+
+
 @pytest.mark.parametrize(
     "convert",
     [
         compile_whole,
-        torch.func.functionalize,
         lambda function: make_fx(function, tracing_mode="fake"),
         lambda function: torch.func.grad(lambda xs: function(xs).sum()),
     ],
-    ids=["compile", "functionalize", "make_fx", "grad"],
+    ids=["compile", "make_fx", "grad"],
 )
 def test_a_write_after_blue_is_an_error_as_in_eager(convert):
-    def writes_after_blue(xs):
-        skip = xs * 2
-        portal = cl.Portal(skip)
-        phony = portal.blue()
-        skip.mul_(10)
-        return portal.orange(phony)
-
     with pytest.raises(RuntimeError, match="modified in place after blue"):
         convert(writes_after_blue)(batch())
+
+
+def test_a_functionalized_write_after_blue_reaches_neither_value_nor_gradient():
+    xs = batch()
+    skip = torch.func.functionalize(writes_after_blue)(xs)
+    assert_close(skip, xs * 2)
+    assert_close(torch.autograd.grad(skip.sum(), xs)[0], torch.full_like(xs, 2))
