@@ -57,7 +57,8 @@ class StreamTable {
 
 /// With no leading zeros, so that a lane has only one name.
 bool is_number(std::string_view text) {
-  return !text.empty() && (text == "0" || text[0] != '0') && std::ranges::all_of(text, [](char c) { return c >= '0' && c <= '9'; });
+  return !text.empty() && (text == "0" || text[0] != '0') &&
+         std::ranges::all_of(text, [](char c) { return c >= '0' && c <= '9'; });
 }
 
 /// The accelerator that this process can use, which a torch built for one may not have.

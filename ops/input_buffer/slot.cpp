@@ -11,9 +11,10 @@ namespace {
 
 bool is_plain(const at::Tensor& tensor) {
   using c10::DispatchKey;
-  constexpr c10::DispatchKeySet kNotPlain(
-      {DispatchKey::Python, DispatchKey::Functionalize, DispatchKey::FuncTorchBatched,
-       DispatchKey::FuncTorchGradWrapper, DispatchKey::ZeroTensor, DispatchKey::NestedTensor});
+  constexpr c10::DispatchKeySet kNotPlain({DispatchKey::Python, DispatchKey::Functionalize,
+                                           DispatchKey::FuncTorchBatched,
+                                           DispatchKey::FuncTorchGradWrapper, DispatchKey::Batched,
+                                           DispatchKey::ZeroTensor, DispatchKey::NestedTensor});
   return (tensor.key_set() & kNotPlain).highestFunctionalityKey() == DispatchKey::Undefined &&
          !has_tangent(tensor);
 }

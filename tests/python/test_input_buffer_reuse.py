@@ -156,6 +156,20 @@ def test_a_transformed_tensor_is_not_summed_into_a_plain_one(transform):
     assert_close(transform(add)(xs), transform(lambda x: 1 + x.sum())(xs))
 
 
+def test_batched_gradients_can_be_summed_in_a_hook():
+    def add_to_ones(grad):
+        buffer = cl.InputBuffer([torch.ones(2), grad * 1])
+        buffer.add(0, grad)
+        buffer.add(1, torch.ones(2))
+        return cl.accumulate(buffer.variables())
+
+    x = torch.ones(2, requires_grad=True)
+    y = x * 1
+    y.register_hook(add_to_ones)
+    (grads,) = torch.autograd.grad(y * 1, x, torch.eye(2), is_grads_batched=True)
+    assert_close(grads, 2 + 2 * torch.eye(2))
+
+
 def test_the_buffer_lets_go_of_terms_and_of_what_it_hands_over(device):
     first, second = torch.ones(3, device=device), torch.ones(3, device=device)
     buffer = cl.InputBuffer([first])

@@ -174,6 +174,23 @@ def test_the_op_orders_its_streams(consumer, traced):
     assert_values(result, ramp("cpu", 3))
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_buffer_orders_its_streams(backend):
+    @torch.compile(backend=backend, fullgraph=True)
+    def add(a, b):
+        buffer = cl.InputBuffer(1)
+        buffer.add(0, a, "sim:0/1", "sim:0/2")
+        buffer.add(0, b, "sim:0/3", "sim:0/2")
+        return buffer.variables()[0]
+
+    leaves = [made_on(lane).requires_grad_() for lane in ("sim:0/1", "sim:0/3")]
+    total = add(*leaves)
+    with cl.on_lane("sim:0/2"):
+        total.square().sum().backward()
+    for leaf in leaves:
+        assert_values(leaf.grad, 4 * ramp("cpu"))
+
+
 @each_mode
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_one_stream_makes_no_event_and_never_blocks_the_host(layout, mode):

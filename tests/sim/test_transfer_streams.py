@@ -40,6 +40,13 @@ def test_forward(move, prev, next):
     assert_values(result, ramp("cpu"))
 
 
+@pytest.mark.parametrize("move", [cl.copy, cl.wait, by_portal])
+@torch.inference_mode()
+def test_forward_in_inference_mode(move):
+    result = read_on("sim:0/2", move(made_on("sim:0/1"), "sim:0/1", "sim:0/2"))
+    assert_values(result, ramp("cpu"))
+
+
 @each_route
 @pytest.mark.parametrize("order", [1, 2])
 def test_backward(move, prev, next, order):
@@ -56,23 +63,29 @@ def test_backward(move, prev, next, order):
     assert_values(grad, 4 * ramp("cpu") ** 3 if order == 1 else 12 * ramp("cpu") ** 2)
 
 
-@pytest.mark.parametrize("move", [cl.copy, by_portal])
+@pytest.mark.parametrize("through_portal", [False, True])
 @each_next
-def test_the_gradient_is_ready_for_a_source_made_on_a_third_stream(move, next):
+def test_the_gradient_is_ready_for_a_source_made_on_a_third_stream(through_portal, next):
     x = made_on("sim:0/3").requires_grad_()
     with cl.on_lane("sim:0/3") as third:
         source = x * x
+        portal = cl.Portal(source)
+        phony = portal.blue()
     prev = cl.Lane("sim:0/1")
     prev.stream.wait_stream(third.stream)
     source.record_stream(prev.stream)
-    moved = move(source, prev, next)
     with cl.on_lane(next):
+        if through_portal:
+            moved = portal.orange(portal.copy(prev, next, phony))
+        else:
+            moved = cl.copy(source, prev, next)
         (grad,) = torch.autograd.grad((moved * 3).sum(), x)
     assert_values(grad, 6 * ramp("cpu"))
 
 
 @pytest.mark.parametrize(
-    ("move", "prev"), [(cl.wait, "sim:0/2"), (cl.copy, "sim:0/2"), (cl.copy, "sim:1"), (by_portal, "sim:1")]
+    ("move", "prev"),
+    [(cl.wait, "sim:0/2"), (cl.copy, "sim:0/2"), (cl.copy, "sim:1"), (by_portal, "sim:1")],
 )
 def test_a_gradient_that_the_engine_adds_to_is_not_read_from_another_stream(move, prev):
     x, y = made_on(prev).requires_grad_(), made_on("sim:0/1").requires_grad_()
@@ -81,8 +94,10 @@ def test_a_gradient_that_the_engine_adds_to_is_not_read_from_another_stream(move
         early = residual * 3
         with cl.on_lane(prev):
             source = x * 2
+        with cl.on_lane("sim:0/3"):  # The caller's own stream must take no part.
+            moved = move(source, prev, "sim:0/1")
         # Both terms get the same gradient, to which that of `early` is added later.
-        (((move(source, prev, "sim:0/1") + residual) * 5).sum() + early.sum()).backward()
+        (((moved + residual) * 5).sum() + early.sum()).backward()
     assert_values(x.grad, torch.full(SHAPE, 10.0))
     assert_values(y.grad, torch.full(SHAPE, 8.0))
 
@@ -91,7 +106,9 @@ def test_a_gradient_that_the_engine_adds_to_is_not_read_from_another_stream(move
 def test_a_leafs_gradient_stays_on_its_lane(move):
     x = made_on("sim:0/1").requires_grad_()
     streams = []
-    x.register_post_accumulate_grad_hook(lambda _: streams.append(torch.accelerator.current_stream()))
+    x.register_post_accumulate_grad_hook(
+        lambda _: streams.append(torch.accelerator.current_stream())
+    )
     with cl.on_lane("sim:0/2"):
         move(x, "sim:0/1", "sim:0/2").square().sum().backward()
     assert streams == [cl.Lane("sim:0/1").stream]
@@ -156,12 +173,12 @@ def test_backward_of_a_traced_copy(next):
     assert_values(x.grad, 2 * ramp("cpu"))
 
 
-@pytest.mark.parametrize("reader", ["orange", "copy"])
-def test_a_portal_is_ready_for_any_stream_of_the_device_it_moved_to(reader):
+@pytest.mark.parametrize("onward_from", [None, "sim:1/2", "sim:1/3"])
+def test_a_portal_is_ready_for_any_stream_of_the_device_it_moved_to(onward_from):
     portal = cl.Portal(made_on("sim:0/1"))
     phony = portal.copy("sim:0/1", "sim:1/1", portal.blue())
-    if reader == "copy":
-        phony = portal.copy("sim:1/2", "sim:1/3", phony)
+    if onward_from:
+        phony = portal.copy(onward_from, "sim:1/3", phony)
     with cl.on_lane("sim:1/3"):
         result = portal.orange(phony) * 1
     del portal, phony

@@ -48,10 +48,10 @@ class InputBuffer:
         total = self[pos]
         if tensor is None:
             return
+        if total is None and (producer is not None or consumer is not None):
+            total = torch.zeros_like(tensor)  # Only an addition can order the streams.
         if total is not None:
-            tensor = ops.input_buffer_add(total, tensor, producer, consumer)
-        elif producer is not None or consumer is not None:
-            tensor = ops.input_buffer_add(torch.zeros_like(tensor), tensor, producer, consumer)
+            tensor = ops.input_buffer_add(total, tensor, producer, consumer, traced=True)
         self._slots[pos] = tensor
 
     def __getitem__(self, pos: int) -> Tensor | None:

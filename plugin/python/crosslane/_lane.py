@@ -79,7 +79,7 @@ def _device_of(name: str) -> torch.device:
 
 # As torch.compiler.assume_constant_result does, without the seconds that importing Dynamo takes.
 for _function in (_full_name, _device_of):
-    _function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    _function._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 
 @contextmanager
