@@ -29,7 +29,7 @@ const at::Tensor& unwrapped(const at::Tensor& tensor) {
   if (const auto* wrapper = ft::maybeGetTensorWrapper(tensor)) {
     return unwrapped(wrapper->value());
   }
-  return tensor;
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): a copy would add an owner.
 }
 
 VmapLayer::VmapLayer(c10::SymInt size)

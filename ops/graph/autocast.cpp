@@ -51,9 +51,10 @@ AutocastGuard::AutocastGuard(const AutocastState& state) {
 }
 
 AutocastGuard::~AutocastGuard() {
-  for (auto saved = saved_.rbegin(); saved != saved_.rend(); ++saved) {
-    autocast::set_autocast_enabled(saved->device, saved->enabled);
-    autocast::set_autocast_dtype(saved->device, saved->dtype);
+  std::ranges::reverse(saved_);
+  for (const Saved& saved : saved_) {
+    autocast::set_autocast_enabled(saved.device, saved.enabled);
+    autocast::set_autocast_dtype(saved.device, saved.dtype);
   }
   if (!saved_.empty()) {
     autocast::set_autocast_cache_enabled(cached_casts_);

@@ -28,7 +28,11 @@ def map(f: Callable[..., Any], xs: Any, *args: Any, chunk_size: int | None = Non
 
 
 def run(
-    f: Callable[..., Any], xs: Any, args: tuple[Any, ...], chunk_size: int | None, as_op: bool = False
+    f: Callable[..., Any],
+    xs: Any,
+    args: tuple[Any, ...],
+    chunk_size: int | None,
+    as_op: bool = False,
 ) -> Any:
     """Run a map anywhere but under Dynamo: as the op if asked to, or if a tracer is recording."""
     _check_call(f, chunk_size)

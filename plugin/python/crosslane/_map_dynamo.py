@@ -69,7 +69,7 @@ def _find_obstacle(graph: fx.Graph) -> str | None:
     return None
 
 
-class _MapOp(BaseHOP):  # type: ignore[misc]
+class _MapOp(BaseHOP):
     def __init__(self) -> None:
         super().__init__("crosslane_map")
 
@@ -114,7 +114,7 @@ def _without_markers(subgraph: fx.GraphModule) -> tuple[fx.GraphModule, list[int
     return found
 
 
-class _MapVariable(BaseHOPVariable):  # type: ignore[misc]
+class _MapVariable(BaseHOPVariable):
     # Inputs that share memory are harmless, as a body writes to none and its outputs are copies.
     supports_aliasing = True
 

@@ -22,7 +22,19 @@ _UNSEEN: dict[Any, str] = {
     Tensor.retain_grad: _HOOKS,
 }
 _ARITHMETIC = frozenset(
-    "add sub rsub mul div truediv rtruediv rdiv true_divide floordiv floor_divide".split()
+    [
+        "add",
+        "sub",
+        "rsub",
+        "mul",
+        "div",
+        "truediv",
+        "rtruediv",
+        "rdiv",
+        "true_divide",
+        "floordiv",
+        "floor_divide",
+    ]
 )
 
 
@@ -46,7 +58,9 @@ class _WatchPython(TorchFunctionMode):
 
 
 def _is_scalar_index(index: object) -> bool:
-    return isinstance(index, Tensor) and index.dim() == 0 and index.dtype in (torch.int32, torch.int64)
+    return (
+        isinstance(index, Tensor) and index.dim() == 0 and index.dtype in (torch.int32, torch.int64)
+    )
 
 
 def _visible(value: Any, stands_for_tensor: bool) -> Any:

@@ -41,7 +41,9 @@ def test_bodies(body, chunk_size):
 @both_sizes
 def test_small_map_is_inlined_and_a_chunked_one_stays_whole(chunk_size):
     graphs = []
-    compiled_map(chunk_size, backend=recording_backend(graphs))(torch.sin, leaf(5, 3)).sum().backward()
+    compiled_map(chunk_size, backend=recording_backend(graphs))(
+        torch.sin, leaf(5, 3)
+    ).sum().backward()
     forward, backward = graphs
     whole = chunk_size is not None
     assert ("crosslane.map" in forward, "crosslane._map_backward" in backward) == (whole, whole)
@@ -97,7 +99,9 @@ def test_pytrees_modules_and_none(chunk_size):
 def test_inputs_that_share_memory(chunk_size):
     def model(xs):
         first = xs[0]
-        return cl.map(lambda pair: pair[0] * pair[1] + first, (xs[1:], xs[:-1]), chunk_size=chunk_size)
+        return cl.map(
+            lambda pair: pair[0] * pair[1] + first, (xs[1:], xs[:-1]), chunk_size=chunk_size
+        )
 
     xs = leaf(6, 3)
     got = torch.compile(model, backend="aot_eager", fullgraph=True)(xs)

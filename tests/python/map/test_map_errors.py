@@ -26,7 +26,8 @@ def test_bad_xs(call, xs, error, message):
 
 
 @pytest.mark.parametrize(
-    ("chunk_size", "error"), [(0, ValueError), (-1, ValueError), (2.0, TypeError), (True, TypeError)]
+    ("chunk_size", "error"),
+    [(0, ValueError), (-1, ValueError), (2.0, TypeError), (True, TypeError)],
 )
 def test_bad_chunk_size(chunk_size, error):
     with pytest.raises(error, match=f"chunk_size is {chunk_size}"):
@@ -41,7 +42,10 @@ def test_body_that_cannot_be_called():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (lambda x: {"a": None, "b": torch.ones(int(x))}, r"output\['b'\] has shape \[2\] for slice 1"),
+        (
+            lambda x: {"a": None, "b": torch.ones(int(x))},
+            r"output\['b'\] has shape \[2\] for slice 1",
+        ),
         (lambda x: (x, x if x > 1 else None), r"output\[1\] as a tensor.*output\[1\] as None"),
         (lambda x: [x] * int(x), r"output\[1\] as a tensor.*same structure"),
         (lambda x: [x] if x > 1 else (x,), "in a list.*in a tuple"),

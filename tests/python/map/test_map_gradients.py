@@ -187,7 +187,9 @@ def test_vmap_over_backward(run):
     def batched_gradients(y):
         return torch.vmap(lambda seed: torch.autograd.grad(y, (xs, w), seed))(seeds)
 
-    assert_close(batched_gradients(run(lambda x: (x * w).sin(), xs)), batched_gradients((xs * w).sin()))
+    assert_close(
+        batched_gradients(run(lambda x: (x * w).sin(), xs)), batched_gradients((xs * w).sin())
+    )
 
 
 @every_path

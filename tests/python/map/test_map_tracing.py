@@ -83,7 +83,12 @@ def test_closed_over_parameters_and_a_dynamic_number_of_slices(strict):
         got, expected = module(xs), model.layer(xs).tanh()
         assert_close(got, expected)
         if slices:
-            assert_close(*(gradients(y, [xs, *m.parameters()]) for y, m in ((got, module), (expected, model))))
+            assert_close(
+                *(
+                    gradients(y, [xs, *m.parameters()])
+                    for y, m in ((got, module), (expected, model))
+                )
+            )
 
 
 def test_nested_map_with_a_dynamic_number_of_slices():
@@ -174,7 +179,9 @@ def test_trace_body_refuses_closed_over_tensors_and_none():
         cl.trace_body(lambda x: (x, None), torch.ones(3))
 
 
-@pytest.mark.parametrize("trace", [*TRACERS.values(), lambda f, *xs: torch.func.functionalize(f)(*xs)])
+@pytest.mark.parametrize(
+    "trace", [*TRACERS.values(), lambda f, *xs: torch.func.functionalize(f)(*xs)]
+)
 @pytest.mark.parametrize("body", [lambda x, w: x[1:].add_(1), lambda x, w: x * w[:].mul_(2)])
 def test_write_to_an_input_is_refused(trace, body):
     xs, w = torch.ones(5, 3), torch.ones(3)
@@ -186,7 +193,9 @@ def test_write_to_an_input_is_refused(trace, body):
 @every_body
 def test_functionalize(body):
     xs, w = leaf(5, 4), leaf(4, 4)
-    assert_close(torch.func.functionalize(lambda xs, w: cl.map(body, xs, w))(xs, w), loop(body, xs, w))
+    assert_close(
+        torch.func.functionalize(lambda xs, w: cl.map(body, xs, w))(xs, w), loop(body, xs, w)
+    )
 
 
 @pytest.mark.parametrize("tracer", ["real", "symbolic", "export"])
@@ -203,7 +212,9 @@ def test_portal_from_outside_is_refused(tracer):
 @every_tracer
 def test_slices_as_indices(trace):
     table = leaf(4, 3)
-    graph = trace(lambda ids, table: cl.map(lambda i: table[i], ids), torch.tensor([0, 1, 2]), table)
+    graph = trace(
+        lambda ids, table: cl.map(lambda i: table[i], ids), torch.tensor([0, 1, 2]), table
+    )
     ids = torch.tensor([3, -1, 0])
     assert_like_loop(lambda _, *inputs: graph(*inputs), lambda i, table: table[i], ids, table)
 

@@ -45,7 +45,9 @@ def test_no_tensor_outputs(run, result):
         (lambda: nn.LSTM(4, 3), (2, 4)),
         (lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0), (3, 4)),
         (
-            lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval().requires_grad_(False),
+            lambda: (
+                nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval().requires_grad_(False)
+            ),
             (1, 3, 4),
         ),
     ],
@@ -70,7 +72,17 @@ def test_modules(run, make, shape):
         lambda: leaf(5, 4, dtype=torch.bfloat16),
         lambda: torch.arange(10).view(5, 2),
     ],
-    ids="transposed strided expanded channels_last scalars one hollow bfloat16 integer".split(),
+    ids=[
+        "transposed",
+        "strided",
+        "expanded",
+        "channels_last",
+        "scalars",
+        "one",
+        "hollow",
+        "bfloat16",
+        "integer",
+    ],
 )
 def test_tensors_as_users_bring_them(run, make):
     xs = make().detach()
@@ -129,7 +141,18 @@ def test_branch_on_a_value(chunk_size):
         lambda x: torch.vmap(torch.sin)(x),
         lambda x: cl.map(lambda y: y * 2 if y > 0 else -y, x),
     ],
-    ids="mask tolist numpy data literal unbatched autograd grad vmap nested_branch".split(),
+    ids=[
+        "mask",
+        "tolist",
+        "numpy",
+        "data",
+        "literal",
+        "unbatched",
+        "autograd",
+        "grad",
+        "vmap",
+        "nested_branch",
+    ],
 )
 def test_awkward_bodies(run, body):
     assert_like_loop(run, body, leaf(5, 3))
@@ -155,7 +178,9 @@ def test_maps_nest_three_deep(run):
     xs, w = leaf(3, 3, 3, 2), leaf(2)
 
     def nest(mapper):
-        return mapper(lambda a: mapper(lambda b: mapper(lambda c: (c * w).sin() * a[0] + b, b), a), xs)
+        return mapper(
+            lambda a: mapper(lambda b: mapper(lambda c: (c * w).sin() * a[0] + b, b), a), xs
+        )
 
     got, expected = nest(run), nest(loop)
     assert_close(got, expected)
