@@ -56,7 +56,9 @@ class Portal:
     def orange(self, phony: Tensor) -> Tensor | None:
         """Return the tensor, without copying it."""
         ticket = self._ticket
-        read: Callable[[Tensor, Tensor], Tensor] = _orange if is_dynamo_compiling() else _eager_orange
+        read: Callable[[Tensor, Tensor], Tensor] = (
+            _orange if is_dynamo_compiling() else _eager_orange
+        )
         if ticket is None or not ticket.requires_grad:
             self.check_tensor_life()
             ticket = self._current_ticket()
@@ -143,7 +145,8 @@ class Portal:
         phony: Tensor
         compiled, with_grad = is_dynamo_compiling(), is_grad_enabled()
         if not compiled:
-            self._ticket, phony = _eager_blue(tensor, self._mailbox)
+            box = self._mailbox
+            self._ticket, phony = _eager_blue(tensor) if box is None else _eager_blue(tensor, box)
             self._mailbox = phony
         elif with_grad and self._expects_mail:
             phony = eagerly(self._hide, tensor)
