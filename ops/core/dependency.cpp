@@ -4,8 +4,8 @@
 #include <ATen/EmptyTensor.h>
 
 #include "core/dispatch.h"
-#include "core/nodes.h"
 #include "core/plain.h"
+#include "core/torch_versions.h"
 #include "core/views.h"
 
 namespace crosslane {

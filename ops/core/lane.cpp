@@ -63,8 +63,7 @@ bool is_number(std::string_view text) {
 
 /// The accelerator that this process can use, which a torch built for one may not have.
 std::optional<c10::DeviceType> usable_accelerator() {
-  const auto type = at::getAccelerator();
-  return type && at::accelerator::deviceCount() > 0 ? type : std::nullopt;
+  return accelerator_count() > 0 ? at::getAccelerator() : std::nullopt;
 }
 
 [[noreturn]] void refuse(const std::string& name) {
@@ -128,6 +127,12 @@ Lane::Lane(c10::Stream stream) : Lane(stream.device()) {
     name_ = StreamTable::get().name_of(stream);
     stream_ = stream;
   }
+}
+
+size_t accelerator_count() {
+  const auto type = at::getAccelerator();
+  // On a machine with no GPU, fake tensors install a CUDA guard that claims to have one.
+  return !type || (type == c10::kCUDA && !at::hasCUDA()) ? 0 : at::accelerator::deviceCount();
 }
 
 c10::Stream copy_stream(c10::Device device, c10::Device peer) {

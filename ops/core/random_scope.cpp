@@ -5,6 +5,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <mutex>
 
@@ -53,17 +54,30 @@ void swap_states(at::Generator& first, at::Generator& second) {
 }  // namespace
 
 RandomScope::RandomScope(uint64_t seed)
-    : seed_(seed), enclosing_(std::exchange(innermost_scope, this)), keys_(keys_with_scope()) {}
+    : seed_(seed),
+      graph_task_(torch::autograd::get_current_graph_task_id()),
+      enclosing_(std::exchange(innermost_scope, this)),
+      keys_(keys_with_scope()) {}
 
 RandomScope::~RandomScope() {
   innermost_scope = enclosing_;
 }
 
+at::Generator RandomScope::seed_source() {
+  return innermost_scope != nullptr ? innermost_scope->generator_for(c10::kCPU)
+                                    : at::detail::getDefaultCPUGenerator();
+}
+
 uint64_t RandomScope::draw_seed() {
-  at::Generator source = innermost_scope != nullptr ? innermost_scope->generator_for(c10::kCPU)
-                                                    : at::detail::getDefaultCPUGenerator();
+  at::Generator source = seed_source();
   const std::scoped_lock lock(source.mutex());
   return source.get<at::CPUGeneratorImpl>()->random64();
+}
+
+uint64_t RandomScope::peek_seed() {
+  at::Generator source = seed_source();
+  const std::scoped_lock lock(source.mutex());
+  return source.clone().get<at::CPUGeneratorImpl>()->random64();
 }
 
 at::Generator RandomScope::generator_for(c10::Device device) {
@@ -91,6 +105,10 @@ void RandomScope::run_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys
     proceed();
     return;
   }
+  TORCH_CHECK(torch::autograd::get_current_graph_task_id() == innermost_scope->graph_task_,
+              "crosslane: ", op.schema().name(), " would draw random numbers in a backward pass, ",
+              "as torch.utils.checkpoint does around dropout, and they would not be those of the ",
+              "forward pass; use the pipeline's own checkpoint option instead");
   const auto& formals = op.schema().arguments();
   const size_t first = stack->size() - formals.size();
   const c10::Device device = device_of(torch::jit::last(*stack, formals.size()));

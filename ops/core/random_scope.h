@@ -21,6 +21,8 @@ class RandomScope {
 
   /// A seed drawn from the enclosing scope, or else from the default CPU generator.
   static uint64_t draw_seed();
+  /// The seed that `draw_seed` would give next.
+  static uint64_t peek_seed();
 
   bool has_drawn() const { return !generators_.empty(); }
 
@@ -29,9 +31,11 @@ class RandomScope {
                      torch::jit::Stack* stack);
 
  private:
+  static at::Generator seed_source();
   at::Generator generator_for(c10::Device device);
 
   uint64_t seed_;
+  int graph_task_;
   std::vector<at::Generator> generators_;
   RandomScope* enclosing_;
   c10::impl::ForceDispatchKeyGuard keys_;

@@ -5,11 +5,20 @@ from crosslane._input_buffer import InputBuffer, accumulate, fan_out
 from crosslane._lane import Lane, copy, on_lane, wait
 from crosslane._loader import cmake_prefix_path, library_path
 from crosslane._map import explain_map, map, trace_body
+from crosslane._packed import PackedVariable
+from crosslane._pipeline.batches import NoChunk
+from crosslane._pipeline.call import is_checkpointing, is_recomputing
+from crosslane._pipeline.pipeline import Pipeline
 from crosslane._portal import Portal
+from crosslane._skip import Namespace, pop, skippable, stash, verify_skippables
 
 __all__ = [
     "InputBuffer",
     "Lane",
+    "Namespace",
+    "NoChunk",
+    "PackedVariable",
+    "Pipeline",
     "Portal",
     "accumulate",
     "cmake_prefix_path",
@@ -17,10 +26,16 @@ __all__ = [
     "explain_map",
     "fan_out",
     "fork",
+    "is_checkpointing",
+    "is_recomputing",
     "join",
     "library_path",
     "map",
     "on_lane",
+    "pop",
+    "skippable",
+    "stash",
     "trace_body",
+    "verify_skippables",
     "wait",
 ]

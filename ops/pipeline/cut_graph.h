@@ -1,0 +1,68 @@
+// Running backward through one piece of an autograd graph, and no further.
+//
+//     inputs ──► Inlet ──► the piece's own nodes ──► outputs
+//                               ▲
+//     parameters, and any other tensor made elsewhere          (outside edges)
+//
+// For the time of a backward pass, each outside edge leads to a sink that sums what arrives. The
+// sums go on to the real edges once, at the end, so that hooks see the whole gradient, a failed
+// step leaves no partial one, and two lanes never race to add to a tied parameter.
+#pragma once
+
+#include <unordered_map>
+
+#include "core/torch_versions.h"
+
+namespace crosslane::pipeline {
+
+using Tensors = std::vector<at::Tensor>;
+using torch::autograd::Edge;
+using torch::autograd::edge_list;
+
+/// The sums for a stage's outside edges, over all micro-batches.
+class Sinks {
+ public:
+  const Edge& sink_for(const Edge& outside);
+  /// In the order in which they were first met.
+  const edge_list& edges() const { return edges_; }
+  /// A sum for each edge; undefined where nothing arrived.
+  Tensors take();
+
+ private:
+  edge_list edges_;
+  std::unordered_map<Edge, Edge> sinks_;
+};
+
+class CutGraph {
+ public:
+  /// Starts a piece on this thread, and gives each input that `needs_grad` a history that ends
+  /// here. The inputs must be handles of the caller's own, with no history.
+  CutGraph(Tensors& inputs, const std::vector<bool>& needs_grad);
+
+  /// Ends the piece.
+  void close(const Tensors& outputs);
+  void note_outside_edges(Sinks& sinks) const;
+  /// Returns the inputs' gradients. Any gradient may be undefined.
+  Tensors backward(const Tensors& grads, Sinks& sinks, bool keep_graph);
+
+ private:
+  template <typename Visit>
+  void for_each_outside_edge(edge_list& roots, const Visit& visit) const;
+
+  std::vector<bool> needs_grad_;
+  NodePtr inlet_;
+  edge_list roots_;
+  uint64_t thread_;
+  uint64_t first_node_ = 0;
+  uint64_t end_node_ = 0;
+};
+
+/// A node with the given edges, whose backward is a function from its outputs' gradients to theirs.
+using Backward = std::function<Tensors(const Tensors& grads, bool keep_graph)>;
+void attach_backward(const char* name, Tensors& outputs, const std::vector<bool>& needs_grad,
+                     edge_list edges, Backward backward);
+
+/// Runs an ordinary backward pass from the edges, and lets it take the gradients' memory.
+void send_gradients(edge_list edges, Tensors grads);
+
+}  // namespace crosslane::pipeline

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "pipeline/cut_graph.h"
+
+namespace crosslane::pipeline {
+
+/// The leaf that an edge leads to; undefined if it leads to more of the graph.
+at::Tensor leaf_of(const Edge& edge);
+
+/// Notices that what a forward pass read has changed before it is recomputed. Autograd would
+/// notice by itself, if the graph had been kept.
+class LeafVersions {
+ public:
+  /// Watches the leaves, parameters mostly, that the edges lead to.
+  explicit LeafVersions(const edge_list& edges);
+
+  void watch(const at::Tensor& tensor);
+  void check_unchanged() const;
+  /// Throws if the second run met outside edges that the first did not.
+  void check_same_edges(size_t count) const;
+
+ private:
+  std::vector<std::pair<c10::VariableVersion, uint32_t>> versions_;
+  size_t edge_count_;
+};
+
+}  // namespace crosslane::pipeline

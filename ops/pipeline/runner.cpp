@@ -1,0 +1,134 @@
+#include "pipeline/runner.h"
+
+#include <ATen/ATen.h>
+
+#include <numeric>
+
+#include "core/lane.h"
+#include "pipeline/leaf_versions.h"
+#include "pipeline/step.h"
+
+namespace crosslane::pipeline {
+namespace {
+
+std::vector<Lane> choose_lanes(size_t stages, const std::optional<std::vector<Lane>>& devices) {
+  TORCH_CHECK_VALUE(stages > 0, "crosslane.Pipeline: there are no stages");
+  if (devices) {
+    TORCH_CHECK_VALUE(devices->size() >= stages, "crosslane.Pipeline: too few lanes: there are ",
+                      stages, " stages but ", devices->size(), " devices; give one for each ",
+                      "stage, repeating a lane that is to hold several");
+    return {devices->begin(), devices->begin() + static_cast<ptrdiff_t>(stages)};
+  }
+  const size_t accelerators = accelerator_count();
+  TORCH_CHECK_VALUE(accelerators == 0 || accelerators >= stages,
+                    "crosslane.Pipeline: too few lanes: there are ", stages, " stages but ",
+                    accelerators, " accelerators; name a lane for each stage in devices");
+  std::vector<Lane> lanes;
+  lanes.reserve(stages);
+  for (size_t stage = 0; stage < stages; ++stage) {
+    lanes.emplace_back(static_cast<int>(stage));
+  }
+  return lanes;
+}
+
+std::vector<Lane> distinct(const std::vector<Lane>& lanes) {
+  std::vector<Lane> once;
+  for (const Lane& lane : lanes) {
+    if (std::ranges::find(once, lane) == once.end()) {
+      once.push_back(lane);
+    }
+  }
+  return once;
+}
+
+Checkpoint checkpoint_named(const std::string& name) {
+  if (name == "always") {
+    return Checkpoint::kAlways;
+  }
+  TORCH_CHECK_VALUE(name == "except_last" || name == "never", "crosslane.Pipeline: checkpoint is '",
+                    name, "'; it must be 'always', 'except_last' or 'never'");
+  return name == "never" ? Checkpoint::kNever : Checkpoint::kExceptLast;
+}
+
+}  // namespace
+
+std::exception_ptr Model::annotate(const std::exception_ptr& error, const std::string& note) {
+  try {
+    std::rethrow_exception(error);
+  } catch (c10::Error& ours) {
+    ours.add_context(note);
+    return error;
+  } catch (...) {
+    return error;  // Its type matters more than a note that it has no room for.
+  }
+}
+
+Runner::Runner(size_t stages, const std::optional<std::vector<Lane>>& devices,
+               const std::string& schedule, const std::string& checkpoint)
+    : stage_lanes_(choose_lanes(stages, devices)),
+      lanes_(distinct(stage_lanes_)),
+      lane_of_stage_(c10::fmap(stage_lanes_,
+                               [&](const Lane& lane) -> size_t {
+                                 return std::ranges::find(lanes_, lane) - lanes_.begin();
+                               })),
+      schedule_(schedule_named(schedule)),
+      checkpoint_(checkpoint_named(checkpoint)),
+      workers_(lanes_) {}
+
+Bundles Runner::forward(std::shared_ptr<Model> model, const std::vector<Bundles>& inputs) {
+  const auto step = std::make_shared<Step>(shared_from_this(), std::move(model), inputs);
+  step->run(Passes::kForward, /*keep_graph=*/false);
+
+  Detached all;
+  std::vector<size_t> counts;
+  for (size_t chunk = 0; chunk < inputs.size(); ++chunk) {
+    const Detached outputs = step->take_outputs(chunk);
+    counts.push_back(outputs.tensors.size());
+    for (size_t index = 0; index < outputs.tensors.size(); ++index) {
+      const bool needs_grad = outputs.needs_grad[index];
+      all.tensors.push_back(needs_grad ? at::Tensor(outputs.tensors[index].tensor_data())
+                                       : outputs.tensors[index]);
+      all.needs_grad.push_back(needs_grad);
+    }
+  }
+  if (std::ranges::find(all.needs_grad, true) != all.needs_grad.end()) {
+    edge_list edges = step->edges();
+    LeafVersions read(edges);
+    step->watch_reads(read);
+    attach_backward("crosslane.Pipeline", all.tensors, all.needs_grad, std::move(edges),
+                    [step, counts, read](const Tensors& grads, bool keep_graph) {
+                      read.check_unchanged();
+                      step->give_output_gradients(split_by(grads, counts));
+                      step->run(Passes::kBackward, keep_graph);
+                      Tensors found = step->take_gradients();
+                      read.check_same_edges(found.size());
+                      return found;
+                    });
+  }
+  return split_by(all.tensors, counts);
+}
+
+at::Tensor Runner::train_step(std::shared_ptr<Model> model, const std::vector<Bundles>& inputs,
+                              const std::vector<double>& weights, const at::Tensor& scale) {
+  TORCH_CHECK_VALUE(weights.size() == inputs.size(), "crosslane.Pipeline: got ", weights.size(),
+                    " weights for ", inputs.size(), " micro-batches");
+  for (size_t chunk = 0; chunk < weights.size(); ++chunk) {
+    TORCH_CHECK_VALUE(std::isfinite(weights[chunk]) && weights[chunk] >= 0,
+                      "crosslane.Pipeline: weight_fn gave ", weights[chunk], " for micro-batch ",
+                      chunk, "; a weight is finite and not negative");
+  }
+  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+  const auto shares = c10::fmap(weights, [&](double one) { return one > 0 ? one / total : 0.0; });
+
+  Step step(shared_from_this(), std::move(model), inputs);
+  step.weigh_losses(shares, scale);
+  const bool trains = at::GradMode::is_enabled();
+  step.run(trains ? Passes::kBoth : Passes::kForward, /*keep_graph=*/false);
+  at::Tensor loss = step.mean_loss();
+  if (trains) {
+    send_gradients(step.edges(), step.take_gradients());
+  }
+  return loss;
+}
+
+}  // namespace crosslane::pipeline

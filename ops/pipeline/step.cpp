@@ -1,0 +1,332 @@
+#include "pipeline/step.h"
+
+#include <ATen/ATen.h>
+#include <ATen/record_function.h>
+
+#include <thread>
+
+#include "core/dispatch.h"
+#include "core/functorch.h"
+#include "core/random_scope.h"
+
+namespace crosslane::pipeline {
+namespace {
+
+Tensors flatten(const Bundles& bundles, std::vector<size_t>& sizes) {
+  Tensors all;
+  sizes.clear();
+  for (const Tensors& bundle : bundles) {
+    all.insert(all.end(), bundle.begin(), bundle.end());
+    sizes.push_back(bundle.size());
+  }
+  return all;
+}
+
+/// SplitMix64's finaliser: neighbouring tasks get seeds that share no pattern.
+uint64_t scramble(uint64_t value) {
+  value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9;
+  value = (value ^ (value >> 27)) * 0x94d049bb133111eb;
+  return value ^ (value >> 31);
+}
+
+/// Micro-batches are views of one batch, and would see each other's writes in its version. One
+/// that requires grad is copied, as a write would change it behind its history's back.
+Detached as_own_inputs(const Tensors& inputs) {
+  Detached own = Detached::of(inputs);
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    at::Tensor& input = own.tensors[index];
+    if (own.needs_grad[index]) {
+      input = input.clone();
+    } else if (input.defined() && !input.is_inference()) {
+      input = input.variable_data();
+    }
+  }
+  return own;
+}
+
+}  // namespace
+
+Bundles split_by(const Tensors& tensors, const std::vector<size_t>& sizes) {
+  auto next = tensors.begin();
+  return c10::fmap(sizes, [&](size_t size) {
+    const auto begin = std::exchange(next, next + static_cast<ptrdiff_t>(size));
+    return Tensors(begin, next);
+  });
+}
+
+Step::Step(std::shared_ptr<Runner> runner, std::shared_ptr<Model> model,
+           const std::vector<Bundles>& inputs)
+    : runner_(std::move(runner)),
+      model_(std::move(model)),
+      wiring_(model_->channels, stage_count()),
+      seed_(RandomScope::peek_seed()),
+      segments_(inputs.size()),
+      sinks_(stage_count()),
+      buffers_(model_->buffers.begin(), model_->buffers.end()),
+      backwards_done_(stage_count()),
+      sums_(stage_count()) {
+  TORCH_CHECK_VALUE(!inputs.empty() && buffers_.size() == stage_count(),
+                    "crosslane.Pipeline: a step needs a micro-batch, and buffers for each stage");
+  TORCH_CHECK(functorch::depth() == 0 && !is_traced(),
+              "crosslane.Pipeline: it cannot run under torch.func or a tracer, which follow one "
+              "thread; use the plain model there");
+  several_streams_ = std::ranges::any_of(runner_->lanes(), [&](const Lane& lane) {
+    return has_streams(lane.device()) &&
+           (runner_->lanes().size() > 1 || lane.stream() != current_stream(lane.device()));
+  });
+  for (const Tensors& parameters : model_->parameters) {
+    for (const at::Tensor& parameter : parameters) {
+      accumulators_.push_back(needs_graph_ ? torch::autograd::impl::gradient_edge(parameter)
+                                           : Edge());
+    }
+  }
+  traffic_.reserve(inputs.size());
+  for (size_t chunk = 0; chunk < inputs.size(); ++chunk) {
+    std::vector<size_t> sizes;
+    const Tensors given = flatten(inputs[chunk], sizes);
+    TORCH_CHECK(!has_tangent(given), "crosslane.Pipeline: it does not support forward-mode AD; ",
+                "use the plain model there");
+    for (const at::Tensor& input : given) {
+      input_edges_.push_back(input.defined() ? torch::autograd::impl::gradient_edge(input)
+                                             : Edge());
+      inputs_.push_back(input);
+    }
+    traffic_.emplace_back(wiring_, several_streams_)
+        .send(Channel::kCaller, as_own_inputs(given), sizes, std::nullopt, {});
+    segments_[chunk].resize(stage_count());
+  }
+}
+
+void Step::weigh_losses(std::vector<double> shares, const at::Tensor& scale) {
+  shares_ = std::move(shares);
+  losses_.resize(shares_.size());
+  scale_ = post({scale}, several_streams_)[0];
+}
+
+void Step::run(Passes passes, bool keep_graph) {
+  const std::vector<Lane>& lanes = runner_->lanes();
+  const auto tasks = runner_->tasks(passes, traffic_.size());
+  // The optimizer wrote the parameters on the caller's streams, and will write them there again.
+  for (const Lane& lane : lanes) {
+    StreamMark(current_stream(lane.device())).block(lane.stream());
+  }
+  Progress progress(traffic_.size(), lanes.size() <= std::thread::hardware_concurrency());
+  runner_->workers_.run(
+      [&](size_t lane) { run_lane(tasks[lane], lane, passes, keep_graph, progress); },
+      [&] {
+        try {
+          model_->poll();
+        } catch (const std::exception&) {
+          progress.fail(std::current_exception());
+        }
+      });
+  // All of the caller's streams wait, as autograd orders a gradient on any device after just one.
+  for (const Lane& lane : lanes) {
+    StreamMark done(lane.stream());
+    for (const Lane& other : lanes) {
+      done.block(current_stream(other.device()));
+    }
+  }
+  // A model that draws nothing leaves the generator as the plain one does.
+  if (has_drawn_.exchange(false)) {
+    RandomScope::draw_seed();
+  }
+  progress.rethrow();
+}
+
+void Step::run_lane(const std::vector<Task>& tasks, size_t lane, Passes passes, bool keep_graph,
+                    Progress& progress) {
+  const Task* current = tasks.data();
+  try {
+    const LaneGuard on_its_lane(runner_->lanes()[lane]);
+    for (size_t position = 0; position < tasks.size(); ++position) {
+      const Task& task = *(current = &tasks[position]);
+      const size_t forwards = passes == Passes::kBackward ? 0 : stage_count();
+      if (!progress.wait_for(
+              task.chunk, task.backward ? forwards + stage_count() - 1 - task.stage : task.stage)) {
+        return;
+      }
+      at::RecordFunction profiled(at::RecordScope::USER_SCOPE);
+      if (profiled.isActive()) {
+        profiled.before(
+            c10::str("crosslane stage ", task.stage, task.backward ? " backward" : " forward"));
+      }
+      const auto begin = Timeline::Clock::now();
+      if (task.backward) {
+        backward(task, keep_graph);
+      } else {
+        forward(task, is_checkpointed(task, position + 1 < tasks.size() ? current + 1 : nullptr));
+      }
+      if (model_->timeline) {
+        if (const Lane& own = runner_->lanes()[lane]; has_streams(own.device())) {
+          own.stream().synchronize();
+        }
+        model_->timeline->add({task, begin, Timeline::Clock::now()});
+      }
+      progress.advance(task.chunk);
+    }
+  } catch (...) {
+    progress.fail(model_->annotate(
+        std::current_exception(),
+        c10::str("crosslane.Pipeline: in the ", current->backward ? "backward" : "forward",
+                 " pass of stage ", current->stage, ", micro-batch ", current->chunk, ", on ",
+                 runner_->lanes()[lane].name())));
+  }
+}
+
+bool Step::is_checkpointed(const Task& task, const Task* next) const {
+  if (!needs_graph_ || runner_->checkpoint_ != Checkpoint::kExceptLast) {
+    return needs_graph_ && runner_->checkpoint_ == Checkpoint::kAlways;
+  }
+  // Dropping activations that the very next task needs would save no memory.
+  const bool needed_at_once = next != nullptr && *next == Task{task.stage, task.chunk, true};
+  return task.chunk + 1 < traffic_.size() && !needed_at_once;
+}
+
+void Step::forward(const Task& task, bool checkpointed) {
+  const auto stage = static_cast<int64_t>(task.stage);
+  const Lane& lane = runner_->stage_lanes()[task.stage];
+  Traffic& traffic = traffic_[task.chunk];
+  const auto output_sizes = std::make_shared<std::vector<size_t>>();
+  auto segment = std::make_unique<Segment>(
+      [this, task, output_sizes,
+       input_sizes = traffic.sizes_read_by(stage)](const Tensors& inputs) {
+        return flatten(model_->run(task.stage, task.chunk, split_by(inputs, input_sizes)),
+                       *output_sizes);
+      },
+      scramble(scramble(seed_ + task.stage) + task.chunk), modes_);
+
+  // A later backward pass is a node of the caller's graph, whose edges must be known by then.
+  const bool trains = !shares_.empty();
+  const Detached outputs = segment->forward(traffic.receive(stage, &lane),
+                                            checkpointed ? &buffers_[task.stage] : nullptr,
+                                            trains ? nullptr : &sinks_[task.stage]);
+  traffic.check_writes(stage, segment->overwritten());
+  traffic.send(stage, outputs, *output_sizes, lane.device(), segment->aliased_inputs());
+  if (segment->has_drawn()) {
+    has_drawn_ = true;
+  }
+  if (std::ranges::find(outputs.needs_grad, true) != outputs.needs_grad.end()) {
+    segments_[task.chunk][task.stage] = std::move(segment);
+  }
+  if (trains && task.stage + 1 == stage_count()) {
+    turn_around(task.chunk);
+  }
+}
+
+void Step::turn_around(size_t chunk) {
+  const Detached outputs = take_outputs(chunk);
+  TORCH_CHECK_VALUE(outputs.tensors.size() == 1 && outputs.tensors[0].defined() &&
+                        outputs.tensors[0].numel() == 1 && outputs.tensors[0].is_floating_point(),
+                    "crosslane.Pipeline: loss_fn must return a floating-point tensor with one ",
+                    "element, the mean over its micro-batch");
+  const at::Tensor& loss = outputs.tensors[0];
+  losses_[chunk] = post({loss}, several_streams_)[0];
+  // The loss of a micro-batch with no weight may be NaN, and so may its gradient.
+  if (!needs_graph_ || shares_[chunk] == 0) {
+    return;
+  }
+  TORCH_CHECK(outputs.needs_grad[0],
+              "crosslane.Pipeline: the loss does not require grad; unfreeze ",
+              "a parameter, or call train_step under torch.no_grad() to get only the loss");
+  const at::Tensor grad = scale_.tensor.defined() ? scale_.deliver(current_stream(loss.device()))
+                                                        .mul(shares_[chunk])
+                                                        .to(loss.dtype())
+                                                        .reshape_as(loss)
+                                                  : at::full_like(loss, shares_[chunk]);
+  traffic_[chunk].return_gradients(static_cast<int64_t>(stage_count()), {grad});
+}
+
+void Step::backward(const Task& task, bool keep_graph) {
+  const auto stage = static_cast<int64_t>(task.stage);
+  Traffic& traffic = traffic_[task.chunk];
+  std::unique_ptr<Segment>& segment = segments_[task.chunk][task.stage];
+  if (segment) {
+    traffic.return_gradients(
+        stage, segment->backward(traffic.collect_gradients(stage), sinks_[task.stage], keep_graph));
+  }
+  if (!keep_graph) {
+    segment.reset();
+  }
+  if (++backwards_done_[task.stage] % traffic_.size() == 0) {
+    finish_stage(task.stage);
+  }
+}
+
+void Step::finish_stage(size_t stage) {
+  const Tensors sums = sinks_[stage].take();
+  sums_[stage] = post(sums, several_streams_);
+  Tensors leaves;
+  Tensors grads;
+  for (size_t index = 0; index < sums.size(); ++index) {
+    if (at::Tensor leaf = leaf_of(sinks_[stage].edges()[index]);
+        leaf.defined() && sums[index].defined()) {
+      leaves.push_back(std::move(leaf));
+      grads.push_back(sums[index]);
+    }
+  }
+  model_->gradients_ready(stage, leaves, grads);
+}
+
+Detached Step::take_outputs(size_t chunk) {
+  return traffic_[chunk].receive(static_cast<int64_t>(stage_count()), nullptr);
+}
+
+at::Tensor Step::mean_loss() const {
+  const at::Tensor& first = losses_[0].tensor;
+  const c10::Stream stream = current_stream(first.device());
+  at::Tensor mean =
+      at::zeros({}, first.options().dtype(at::promote_types(first.scalar_type(), at::kFloat)));
+  for (size_t chunk = 0; chunk < losses_.size(); ++chunk) {
+    if (shares_[chunk] > 0) {
+      const at::Tensor loss = losses_[chunk].deliver(stream);
+      mean.add_(loss.dim() == 0 ? loss : loss.reshape({}), shares_[chunk]);
+    }
+  }
+  return mean.to(first.dtype());
+}
+
+void Step::give_output_gradients(const Bundles& grads) {
+  TORCH_CHECK(!std::exchange(backward_unfinished_, true),
+              "crosslane.Pipeline: an earlier backward pass through this output failed halfway; "
+              "run the forward pass again");
+  for (size_t chunk = 0; chunk < grads.size(); ++chunk) {
+    traffic_[chunk].return_gradients(static_cast<int64_t>(stage_count()), grads[chunk]);
+  }
+}
+
+edge_list Step::edges() const {
+  edge_list all = input_edges_;
+  for (const Sinks& sinks : sinks_) {
+    all.insert(all.end(), sinks.edges().begin(), sinks.edges().end());
+  }
+  return all;
+}
+
+Tensors Step::take_gradients() {
+  Tensors all;
+  for (Traffic& traffic : traffic_) {
+    std::ranges::move(traffic.collect_gradients(Channel::kCaller), std::back_inserter(all));
+  }
+  for (std::vector<Parcel>& sums : sums_) {
+    for (const Parcel& sum : std::exchange(sums, {})) {
+      all.push_back(sum.tensor.defined() ? sum.deliver(current_stream(sum.tensor.device()))
+                                         : at::Tensor());
+    }
+  }
+  backward_unfinished_ = false;
+  return all;
+}
+
+void Step::watch_reads(LeafVersions& versions) {
+  for (const at::Tensor& input : std::exchange(inputs_, {})) {
+    versions.watch(input);
+  }
+  for (const Tensors& parameters : model_->parameters) {
+    for (const at::Tensor& parameter : parameters) {
+      versions.watch(parameter);
+    }
+  }
+}
+
+}  // namespace crosslane::pipeline

@@ -1,0 +1,160 @@
+#include "pipeline/traffic.h"
+
+#include "core/lane.h"
+#include "core/transfer.h"
+#include "input_buffer/slot.h"
+
+namespace crosslane::pipeline {
+
+Wiring::Wiring(const std::vector<Channel>& all, size_t stages)
+    : channels(all), reads(stages + 2), writes(stages + 2) {
+  for (size_t number = 0; number < all.size(); ++number) {
+    const Channel& channel = all[number];
+    int64_t previous = channel.writer;
+    TORCH_CHECK_VALUE(
+        previous >= Channel::kCaller && std::cmp_less(previous, stages) && !channel.readers.empty(),
+        "crosslane.Pipeline: channel ", number, " lacks a writer or a reader");
+    writes[previous + 1].push_back(number);
+    for (const int64_t reader : channel.readers) {
+      TORCH_CHECK_VALUE(reader > previous && std::cmp_less_equal(reader, stages),
+                        "crosslane.Pipeline: channel ", number, " does not lead forward");
+      reads[reader + 1].push_back(number);
+      previous = reader;
+    }
+  }
+}
+
+at::Tensor Parcel::deliver(c10::Stream target) const {
+  if (!tensor.defined() || tensor.is_meta()) {
+    return tensor;
+  }
+  const c10::Stream sender =
+      tensor.device() == target.device() ? target : copy_stream(tensor.device(), target.device());
+  if (ready) {
+    ready->hand_over(tensor, sender);
+  }
+  return transfer(tensor, sender, target);
+}
+
+std::vector<Parcel> post(const Tensors& tensors, bool pinned) {
+  std::vector<Parcel> parcels;
+  parcels.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) {
+    std::shared_ptr<StreamMark> ready;
+    if (tensor.defined() && has_streams(tensor.device())) {
+      const auto neighbour = std::ranges::find_if(parcels, [&](const Parcel& parcel) {
+        return parcel.ready && parcel.tensor.device() == tensor.device();
+      });
+      ready = neighbour != parcels.end()
+                  ? neighbour->ready
+                  : std::make_shared<StreamMark>(current_stream(tensor.device()));
+      if (pinned) {
+        ready->pin();
+      }
+    }
+    parcels.push_back({tensor, std::move(ready)});
+  }
+  return parcels;
+}
+
+std::vector<Traffic::Crossing*> Traffic::crossings(const std::vector<size_t>& channels) {
+  std::vector<Crossing*> all;
+  for (const size_t channel : channels) {
+    for (Crossing& crossing : cells_[channel]) {
+      all.push_back(&crossing);
+    }
+  }
+  return all;
+}
+
+void Traffic::send(int64_t writer, const Detached& values, const std::vector<size_t>& sizes,
+                   std::optional<c10::Device> device,
+                   const std::vector<std::optional<size_t>>& aliased_inputs) {
+  const std::vector<size_t>& channels = wiring_->writes[writer + 1];
+  TORCH_CHECK_VALUE(sizes.size() == channels.size(), "crosslane.Pipeline: got ", sizes.size(),
+                    " values for ", channels.size(), " channels");
+  const Tensors& tensors = values.tensors;
+  const std::vector<Parcel> parcels = post(tensors, several_streams_);
+  for (size_t position = 0, index = 0; position < channels.size(); ++position) {
+    const std::vector<int64_t>& readers = wiring_->channels[channels[position]].readers;
+    for (const size_t end = index + sizes[position]; index < end; ++index) {
+      const c10::Device place = tensors[index].defined() ? tensors[index].device() : c10::kCPU;
+      cells_[channels[position]].push_back(
+          {Portal(tensors[index], std::ssize(readers)), parcels[index].ready, place,
+           device.value_or(place) == place, values.needs_grad[index], readers.back()});
+    }
+  }
+  if (writer == Channel::kCaller) {
+    return;
+  }
+
+  const std::vector<Crossing*> inputs = crossings(wiring_->reads[writer + 1]);
+  const std::vector<Crossing*> outputs = crossings(channels);
+  std::unordered_multimap<const void*, Crossing*> by_memory;
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    Crossing& output = *outputs[index];
+    if (const auto input = aliased_inputs[index]) {
+      output.aliased_until = std::max(inputs[*input]->aliased_until, inputs[*input]->last_reader);
+    }
+    if (outputs.size() > 1 && tensors[index].defined() && tensors[index].has_storage()) {
+      const void* memory = tensors[index].storage().unsafeGetStorageImpl();
+      for (auto [other, end] = by_memory.equal_range(memory); other != end; ++other) {
+        output.aliased_until = std::max(output.aliased_until, other->second->last_reader);
+        other->second->aliased_until = std::max(other->second->aliased_until, output.last_reader);
+      }
+      by_memory.emplace(memory, &output);
+    }
+  }
+}
+
+Detached Traffic::receive(int64_t reader, const Lane* lane) {
+  Detached values;
+  for (Crossing* crossing : crossings(wiring_->reads[reader + 1])) {
+    const bool moves = lane != nullptr && crossing->follows_lanes;
+    values.tensors.push_back(Parcel{crossing->portal.use_tensor(), crossing->ready}.deliver(
+        moves ? lane->stream() : current_stream(crossing->device)));
+    values.needs_grad.push_back(crossing->needs_grad);
+  }
+  return values;
+}
+
+std::vector<size_t> Traffic::sizes_read_by(int64_t reader) const {
+  return c10::fmap(wiring_->reads[reader + 1], [&](size_t one) { return cells_[one].size(); });
+}
+
+void Traffic::check_writes(int64_t stage, const std::vector<bool>& overwritten) {
+  if (std::ranges::find(overwritten, true) == overwritten.end()) {
+    return;
+  }
+  const std::vector<Crossing*> inputs = crossings(wiring_->reads[stage + 1]);
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    TORCH_CHECK(!overwritten[index] ||
+                    (inputs[index]->aliased_until < stage && inputs[index]->last_reader == stage),
+                "crosslane.Pipeline: stage ", stage, " modifies in place a tensor that a skip or ",
+                "another of its inputs also carries; make that operation out of place, or move ",
+                "the cut");
+  }
+}
+
+void Traffic::return_gradients(int64_t reader, const Tensors& grads) {
+  const std::vector<Crossing*> inputs = crossings(wiring_->reads[reader + 1]);
+  std::vector<Parcel> parcels = post(grads, several_streams_);
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    if (grads[index].defined() && inputs[index]->needs_grad) {
+      inputs[index]->grads.push_back(std::move(parcels[index]));
+    }
+  }
+}
+
+Tensors Traffic::collect_gradients(int64_t writer) {
+  const at::NoGradGuard no_grad;
+  return c10::fmap(crossings(wiring_->writes[writer + 1]), [](Crossing* crossing) {
+    Slot sum;
+    for (Parcel& parcel : std::exchange(crossing->grads, {})) {
+      sum.add(std::exchange(parcel, {}).deliver(current_stream(crossing->device)));
+    }
+    return sum.take();
+  });
+}
+
+}  // namespace crosslane::pipeline

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <crosslane/portal.h>
+
+#include "core/streams.h"
+#include "pipeline/model.h"
+#include "pipeline/segment.h"
+
+namespace crosslane::pipeline {
+
+/// Who reads and writes which channels. Index 0 is the caller as a writer, and the last index the
+/// caller as a reader; the stages lie between.
+struct Wiring {
+  Wiring(const std::vector<Channel>& all, size_t stages);
+
+  std::vector<Channel> channels;
+  std::vector<std::vector<size_t>> reads;
+  std::vector<std::vector<size_t>> writes;
+};
+
+/// A tensor, and the point on its stream after which it is ready. The receiver moves it, so that
+/// the sender's stream never waits for a copy.
+struct Parcel {
+  at::Tensor tensor;
+  std::shared_ptr<StreamMark> ready;
+
+  at::Tensor deliver(c10::Stream target) const;
+};
+
+/// Marks the current streams for parcels. With `pinned` off, all work shares one stream.
+std::vector<Parcel> post(const Tensors& tensors, bool pinned);
+
+/// One micro-batch's values on their way between stages, and their gradients on the way back.
+class Traffic {
+ public:
+  Traffic(const Wiring& wiring, bool several_streams)
+      : wiring_(&wiring), several_streams_(several_streams), cells_(wiring.channels.size()) {}
+
+  /// `sizes` are the numbers of tensors in the writer's channels. A tensor that is not on the
+  /// writer's device, such as a list of lengths on the CPU, stays where it is.
+  void send(int64_t writer, const Detached& values, const std::vector<size_t>& sizes,
+            std::optional<c10::Device> device,
+            const std::vector<std::optional<size_t>>& aliased_inputs);
+  /// Without a lane, each tensor is made ready on the current stream of its own device.
+  Detached receive(int64_t reader, const Lane* lane);
+  std::vector<size_t> sizes_read_by(int64_t reader) const;
+
+  /// Throws if the stage wrote to memory that the plain model would read again elsewhere.
+  void check_writes(int64_t stage, const std::vector<bool>& overwritten);
+
+  void return_gradients(int64_t reader, const Tensors& grads);
+  /// Each tensor's gradients, summed in the order of its readers' backward passes.
+  Tensors collect_gradients(int64_t writer);
+
+ private:
+  struct Crossing {
+    /// Lets go of the tensor after its last reader.
+    Portal portal;
+    std::shared_ptr<StreamMark> ready;
+    c10::Device device;
+    bool follows_lanes;
+    bool needs_grad;
+    int64_t last_reader;
+    /// The last stage that reads the same memory through another crossing.
+    int64_t aliased_until = Channel::kCaller;
+    std::vector<Parcel> grads{};
+  };
+
+  std::vector<Crossing*> crossings(const std::vector<size_t>& channels);
+
+  const Wiring* wiring_;
+  bool several_streams_;
+  std::vector<std::vector<Crossing>> cells_;
+};
+
+}  // namespace crosslane::pipeline

@@ -1,0 +1,135 @@
+#include "pipeline/workers.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ThreadLocalState.h>
+#include <c10/util/thread_name.h>
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+namespace crosslane::pipeline {
+namespace {
+
+constexpr std::chrono::milliseconds kPollInterval(50);
+
+/// at::set_num_threads would also change the threads that the user starts later.
+void set_threads_of_this_thread(int count) {
+  at::get_num_threads();  // Or ATen's first use would reset what is set here.
+#ifdef _OPENMP
+  omp_set_num_threads(count);
+#endif
+  // MKL is linked into libtorch_cpu, where there is one.
+  static const auto set_mkl_threads = reinterpret_cast<int (*)(int)>([] {
+    void* torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+    return dlsym(torch != nullptr ? torch : RTLD_DEFAULT, "MKL_Set_Num_Threads_Local");
+  }());
+  if (set_mkl_threads != nullptr) {
+    set_mkl_threads(count);
+  }
+}
+
+}  // namespace
+
+struct Workers::Crew {
+  void serve(size_t lane) {
+    c10::setThreadName("crosslane " + std::to_string(lane));
+    std::unique_lock lock(mutex);
+    for (uint64_t served = 0;; ++served) {
+      posted.wait(lock, [&] { return rounds > served || dismissed; });
+      if (dismissed) {
+        return;
+      }
+      lock.unlock();
+      (*job)(lane);
+      lock.lock();
+      if (--busy == 0) {
+        finished.notify_one();
+      }
+    }
+  }
+
+  bool includes_this_thread() const {
+    return std::ranges::count(threads, std::this_thread::get_id(), &std::thread::get_id) > 0;
+  }
+
+  pid_t process = getpid();
+  std::vector<std::thread> threads;
+  /// Callers take turns.
+  std::mutex turn;
+
+  std::mutex mutex;
+  std::condition_variable posted;
+  std::condition_variable finished;
+  const std::function<void(size_t)>* job = nullptr;
+  uint64_t rounds = 0;
+  size_t busy = 0;
+  bool dismissed = false;
+};
+
+Workers::Workers(std::vector<Lane> lanes) : lanes_(std::move(lanes)) {}
+
+Workers::~Workers() {
+  // A forked child has the crew's memory and none of its threads. Their copies of the pointer keep
+  // the crew from being destroyed there.
+  if (!crew_ || crew_->process != getpid()) {
+    return;
+  }
+  {
+    const std::scoped_lock lock(crew_->mutex);
+    crew_->dismissed = true;
+  }
+  crew_->posted.notify_all();
+  for (std::thread& thread : crew_->threads) {
+    thread.join();
+  }
+}
+
+std::shared_ptr<Workers::Crew> Workers::crew() {
+  static std::mutex hiring;
+  const std::scoped_lock lock(hiring);
+  if (!crew_ || crew_->process != getpid()) {
+    crew_ = std::make_shared<Crew>();
+  }
+  while (crew_->threads.size() < lanes_.size()) {
+    crew_->threads.emplace_back(
+        [crew = crew_, lane = crew_->threads.size()] { crew->serve(lane); });
+  }
+  return crew_;
+}
+
+void Workers::run(const std::function<void(size_t lane)>& job, const std::function<void()>& poll) {
+  const std::shared_ptr<Crew> hired = crew();
+  TORCH_CHECK(!hired->includes_this_thread(),
+              "crosslane.Pipeline: it was called from inside one of its own stages, which would "
+              "wait for itself; make a second pipeline");
+  const at::ThreadLocalState modes;
+  const auto cpu_lanes =
+      std::ranges::count_if(lanes_, [](const Lane& lane) { return lane.device().is_cpu(); });
+  const int share = std::max(1, at::get_num_threads() / std::max(1, static_cast<int>(cpu_lanes)));
+  const std::function<void(size_t)> in_modes = [&](size_t lane) {
+    set_threads_of_this_thread(lanes_[lane].device().is_cpu() ? share : 1);
+    const at::ThreadLocalStateGuard as_the_caller(modes);
+    job(lane);
+  };
+
+  const std::scoped_lock my_turn(hired->turn);
+  std::unique_lock lock(hired->mutex);
+  hired->job = &in_modes;
+  hired->busy = lanes_.size();
+  ++hired->rounds;
+  hired->posted.notify_all();
+  while (!hired->finished.wait_for(lock, kPollInterval, [&] { return hired->busy == 0; })) {
+    lock.unlock();
+    poll();
+    lock.lock();
+  }
+}
+
+}  // namespace crosslane::pipeline

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <crosslane/lane.h>
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+namespace crosslane::pipeline {
+
+/// A thread for each lane, started at first use and kept between steps.
+class Workers {
+ public:
+  explicit Workers(std::vector<Lane> lanes);
+  ~Workers();
+  Workers(const Workers&) = delete;
+  Workers& operator=(const Workers&) = delete;
+
+  /// Runs `job` on every lane's thread, in the caller's modes, and returns when all are done.
+  /// Meanwhile it calls `poll` now and then. Neither may throw.
+  void run(const std::function<void(size_t lane)>& job, const std::function<void()>& poll);
+
+ private:
+  struct Crew;
+  std::shared_ptr<Crew> crew();
+
+  std::vector<Lane> lanes_;
+  std::shared_ptr<Crew> crew_;
+};
+
+}  // namespace crosslane::pipeline

@@ -1,0 +1,159 @@
+// The runner for stages that are Python code.
+#include <torch/custom_class.h>
+
+#include "pipeline/runner.h"
+#include "pipeline/segment.h"
+#include "plugin/python_call.h"
+
+namespace crosslane::plugin {
+namespace {
+
+using pipeline::Bundles;
+using pipeline::Tensors;
+using Names = std::vector<std::string>;
+
+thread_local std::exception_ptr error_to_annotate;
+
+/// The Python object of the call is an attribute of the tensor `keeper`, which lives for as long as
+/// C++ holds that tensor: until backward is done or the graph is dropped.
+class PythonModel final : public pipeline::Model, public torch::CustomClassHolder {
+ public:
+  /// Each channel is its writer and then its readers.
+  PythonModel(at::Tensor keeper, const std::vector<std::vector<int64_t>>& routes,
+              Bundles stage_parameters, const std::vector<Names>& buffer_names,
+              const Bundles& stage_buffers)
+      : keeper_(std::move(keeper)) {
+    for (const std::vector<int64_t>& route : routes) {
+      channels.push_back({route.at(0), {route.begin() + 1, route.end()}});
+    }
+    parameters = std::move(stage_parameters);
+    for (size_t stage = 0; stage < stage_buffers.size(); ++stage) {
+      NamedTensors& named = buffers.emplace_back();
+      for (size_t index = 0; index < stage_buffers[stage].size(); ++index) {
+        named.emplace_back(buffer_names.at(stage).at(index), stage_buffers[stage][index]);
+      }
+    }
+  }
+
+  Bundles run(size_t stage, size_t chunk, const Bundles& inputs) override {
+    static const PythonOp run_stage("crosslane::_run_stage");
+    return run_stage(keeper_, static_cast<int64_t>(stage), static_cast<int64_t>(chunk),
+                     static_cast<int64_t>(pipeline::current_phase()), inputs)
+        .to<Bundles>();
+  }
+
+  /// Python calls `rethrow` to get hold of the exception, adds the note, and raises it again.
+  std::exception_ptr annotate(const std::exception_ptr& error, const std::string& note) override {
+    static const PythonOp add_note("crosslane::_annotate_error");
+    error_to_annotate = error;
+    try {
+      add_note(note);
+    } catch (const std::exception&) {
+      return std::current_exception();
+    }
+    return error;
+  }
+
+  void poll() override {
+    static const PythonOp handle_signals("crosslane::_handle_signals");
+    handle_signals();
+  }
+
+  void gradients_ready(size_t stage, const Tensors& leaves, const Tensors& grads) override {
+    static const PythonOp report("crosslane::_gradients_ready");
+    if (reports_gradients) {
+      report(keeper_, static_cast<int64_t>(stage), leaves, grads);
+    }
+  }
+
+  /// Each task's stage, micro-batch, whether it was backward, and its begin and end in nanoseconds.
+  std::vector<std::vector<int64_t>> spans() const {
+    return c10::fmap(timeline ? timeline->spans() : std::vector<pipeline::Timeline::Span>(),
+                     [](const auto& span) {
+                       const auto nanoseconds = [](auto time) {
+                         return std::chrono::nanoseconds(time.time_since_epoch()).count();
+                       };
+                       return std::vector<int64_t>{static_cast<int64_t>(span.task.stage),
+                                                   static_cast<int64_t>(span.task.chunk),
+                                                   span.task.backward, nanoseconds(span.begin),
+                                                   nanoseconds(span.end)};
+                     });
+  }
+
+  bool reports_gradients = false;
+
+ private:
+  at::Tensor keeper_;
+};
+
+struct PythonRunner : torch::CustomClassHolder {
+  PythonRunner(int64_t stages, const std::optional<Names>& devices, const std::string& schedule,
+               const std::string& checkpoint) {
+    std::optional<std::vector<Lane>> lanes;
+    if (devices) {
+      lanes.emplace(devices->begin(), devices->end());
+    }
+    runner = std::make_shared<pipeline::Runner>(std::max<int64_t>(stages, 0), lanes, schedule,
+                                                checkpoint);
+  }
+
+  std::shared_ptr<pipeline::Runner> runner;
+};
+
+using Self = c10::intrusive_ptr<PythonRunner>;
+using ModelObject = c10::intrusive_ptr<PythonModel>;
+
+std::shared_ptr<pipeline::Model> shared(const ModelObject& model) {
+  return {std::make_shared<ModelObject>(model), model.get()};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(crosslane, m) {
+  m.def(
+      "_run_stage(Tensor keeper, int stage, int chunk, int phase, Tensor[][] inputs) -> "
+      "Tensor[][]");
+  m.def("_annotate_error(str note) -> ()");
+  m.def("_handle_signals() -> ()");
+  m.def("_gradients_ready(Tensor keeper, int stage, Tensor[] leaves, Tensor[] grads) -> ()");
+
+  m.class_<PythonModel>("_PipelineModel")
+      .def(torch::init<at::Tensor, std::vector<std::vector<int64_t>>, Bundles, std::vector<Names>,
+                       Bundles>())
+      .def("record",
+           [](const ModelObject& self) { self->timeline = std::make_shared<pipeline::Timeline>(); })
+      .def("spans", [](const ModelObject& self) { return self->spans(); })
+      .def("report_gradients", [](const ModelObject& self) { self->reports_gradients = true; })
+      .def_static("rethrow", [] {
+        if (error_to_annotate) {
+          std::rethrow_exception(std::exchange(error_to_annotate, nullptr));
+        }
+      });
+
+  m.class_<PythonRunner>("_PipelineRunner")
+      .def(torch::init<int64_t, std::optional<Names>, std::string, std::string>())
+      .def("lanes",
+           [](const Self& self) {
+             return c10::fmap(self->runner->stage_lanes(),
+                              [](const Lane& lane) { return lane.name(); });
+           })
+      .def("schedule",
+           [](const Self& self, int64_t chunks) {
+             const auto lanes =
+                 self->runner->tasks(pipeline::Passes::kBoth, std::max<int64_t>(chunks, 0));
+             return c10::fmap(
+                 lanes, [](const auto& tasks) { return c10::fmap(tasks, pipeline::to_string); });
+           })
+      .def("forward",
+           [](const Self& self, const ModelObject& model, const std::vector<Bundles>& inputs) {
+             return self->runner->forward(shared(model), inputs);
+           })
+      .def("train_step",
+           [](const Self& self, const ModelObject& model, const std::vector<Bundles>& inputs,
+              const std::vector<double>& weights, const std::optional<at::Tensor>& scale) {
+             return self->runner->train_step(shared(model), inputs, weights,
+                                             scale.value_or(at::Tensor()));
+           });
+}
+
+}  // namespace crosslane::plugin

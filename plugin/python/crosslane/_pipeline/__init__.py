@@ -1,0 +1,1 @@
+"""The Python front of the pipeline. The runner, the schedules and recompute are C++."""

@@ -1,0 +1,181 @@
+"""One call of a pipeline as C++ sees it: lists of tensors. All else in the values stays here."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from crosslane._native import callbacks, classes
+from crosslane._pipeline.stages import CALLER, Channel, Cut, state_of
+
+_CHECKPOINTING, _RECOMPUTING = 1, 2
+_TENSOR = object()
+
+LossFunction = Callable[[Any, Any], Any]
+"""From a micro-batch's output and target to its loss, or its loss and an extra."""
+
+
+class _Running(threading.local):
+    phase = 0
+
+
+_running = _Running()
+
+
+def is_checkpointing() -> bool:
+    """Whether this is the first run of a stage that will be recomputed."""
+    return _running.phase == _CHECKPOINTING
+
+
+def is_recomputing() -> bool:
+    """Whether this is the second run of a stage, for its backward pass."""
+    return _running.phase == _RECOMPUTING
+
+
+class Call:
+    """Runs stages for the C++ runner. With a loss function, the caller also writes the target to
+    a last channel, and reads the loss in the place of the output."""
+
+    def __init__(self, cut: Cut, loss_fn: LossFunction | None = None) -> None:
+        self._stages = cut.stages
+        self._loss_fn = loss_fn
+        self._output = len(cut.channels) - 1
+        self._channels = list(cut.channels)
+        if loss_fn is not None:
+            self._channels.append(Channel(CALLER, (len(cut.stages) - 1,)))
+        self._reads: list[list[int]] = [[] for _ in range(len(cut.stages) + 1)]
+        self._writes: list[list[int]] = [[] for _ in range(len(cut.stages) + 1)]
+        for number, (writer, readers) in enumerate(self._channels):
+            self._writes[writer].append(number)
+            for reader in readers:
+                self._reads[reader].append(number)
+        self._skeletons: dict[tuple[int, int], tuple[list[Any], pytree.TreeSpec]] = {}
+        self._modules = [
+            [module for root in stage.modules for module in root.modules()] for stage in cut.stages
+        ]
+        self._training = [[module.training for module in stage] for stage in self._modules]
+        self._first_states: dict[tuple[int, int], list[dict[str, Tensor | None]]] = {}
+        self.extras: dict[int, Any] = {}
+        # Told, on its lane, of each stage's leaves and their gradients once those are whole.
+        self.gradients_ready: Callable[[int, list[Tensor], list[Tensor]], None] | None = None
+
+    def model(self) -> Any:
+        """The C++ object through which the runner calls back."""
+        keeper = torch.empty(0, device="cpu")
+        keeper.call = self  # type: ignore[attr-defined]
+        states = [state_of(stage) for stage in self._stages]
+        model = classes._PipelineModel(
+            keeper,
+            [[writer, *readers] for writer, readers in self._channels],
+            [parameters for parameters, _ in states],
+            [list(buffers) for _, buffers in states],
+            [list(buffers.values()) for _, buffers in states],
+        )
+        if self.gradients_ready is not None:
+            model.report_gradients()
+        return model
+
+    def inputs(self, chunk: int, values: Sequence[Any]) -> list[list[Tensor]]:
+        """The tensors of the channels that the caller writes."""
+        return self._pack_all(CALLER, chunk, values)
+
+    def output(self, chunk: int, tensors: list[Tensor]) -> Any:
+        """The model's output for a micro-batch, from its tensors."""
+        return self._unpack(self._output, chunk, tensors)
+
+    def run(
+        self, stage: int, chunk: int, phase: int, bundles: list[list[Tensor]]
+    ) -> list[list[Tensor]]:
+        """Run a stage on a micro-batch. This is called on the stage's lane."""
+        _running.phase = phase
+        values = [
+            self._unpack(channel, chunk, tensors)
+            for channel, tensors in zip(self._reads[stage], bundles, strict=True)
+        ]
+        if phase == _RECOMPUTING:
+            with self._as_the_first_time(stage, chunk):
+                return self._pack_all(stage, chunk, self._apply(stage, chunk, values))
+        if phase == _CHECKPOINTING:
+            self._first_states[stage, chunk] = [
+                dict(module._buffers) for module in self._modules[stage] if module._buffers
+            ]
+        return self._pack_all(stage, chunk, self._apply(stage, chunk, values))
+
+    def _apply(self, stage: int, chunk: int, values: list[Any]) -> list[Any]:
+        if self._loss_fn is None or stage + 1 < len(self._stages):
+            return self._stages[stage](values)
+        *values, target = values
+        loss = self._loss_fn(self._stages[stage](values)[-1], target)
+        if isinstance(loss, tuple) and len(loss) == 2:
+            loss, extra = loss
+            self.extras.setdefault(chunk, pytree.tree_map_only(Tensor, Tensor.detach, extra))
+        if not isinstance(loss, Tensor):
+            raise TypeError(
+                f"crosslane.Pipeline: loss_fn returned a {type(loss).__name__}; it must return a "
+                "tensor, or a tensor and an extra"
+            )
+        return [loss]
+
+    @contextmanager
+    def _as_the_first_time(self, stage: int, chunk: int) -> Iterator[None]:
+        """Rewind train or eval, and buffers that were replaced. C++ rewinds those written to."""
+        modules = self._modules[stage]
+        switched = [
+            module
+            for module, training in zip(modules, self._training[stage], strict=True)
+            if module.training != training
+        ]
+        holders: list[nn.Module] = [module for module in modules if module._buffers]
+        present = [dict(module._buffers) for module in holders]
+
+        def switch_to(tables: list[dict[str, Tensor | None]]) -> None:
+            for module in switched:
+                module.training = not module.training
+            for module, table in zip(holders, tables, strict=False):
+                module._buffers.update(table)
+
+        switch_to(self._first_states[stage, chunk])
+        try:
+            yield
+        finally:
+            switch_to(present)
+
+    def _pack_all(self, writer: int, chunk: int, values: Sequence[Any]) -> list[list[Tensor]]:
+        bundles = []
+        for channel, value in zip(self._writes[writer], values, strict=True):
+            if isinstance(value, Tensor):
+                bundles.append([value])
+                continue
+            leaves, spec = pytree.tree_flatten(value)
+            bundles.append([leaf for leaf in leaves if isinstance(leaf, Tensor)])
+            others = [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+            self._skeletons.setdefault((channel, chunk), (others, spec))
+        return bundles
+
+    def _unpack(self, channel: int, chunk: int, tensors: list[Tensor]) -> Any:
+        skeleton = self._skeletons.get((channel, chunk))
+        if skeleton is None:
+            return tensors[0]
+        remaining = iter(tensors)
+        leaves, spec = skeleton
+        return spec.unflatten([next(remaining) if leaf is _TENSOR else leaf for leaf in leaves])
+
+
+def _annotate_error(note: str) -> None:
+    try:
+        classes._PipelineModel.rethrow()
+    except BaseException as error:
+        # What add_note does, which Python 3.10 lacks.
+        error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined,unused-ignore]
+        raise
+
+
+callbacks.impl("_run_stage", lambda keeper, *task: keeper.call.run(*task), "CPU")
+callbacks.impl("_gradients_ready", lambda keeper, *of: keeper.call.gradients_ready(*of), "CPU")
+callbacks.impl("_annotate_error", _annotate_error, "CPU")
+# Python runs its signal handlers, and so raises KeyboardInterrupt, in any function at all.
+callbacks.impl("_handle_signals", lambda: None, "CPU")

@@ -1,0 +1,117 @@
+"""Cutting an nn.Sequential into stages, with a channel for each skip that crosses a cut."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from crosslane._lane import Lane
+from crosslane._pipeline.placement import Replicas
+from crosslane._pipeline.stages import CALLER, Channel, Cut
+from crosslane._skip import Key, skippables_in, stashes_of_stage, verify_skippables
+
+CallLayer = Callable[[nn.Module, Any], Any]
+
+
+def call_with_value(layer: nn.Module, value: Any) -> Any:
+    """Pass the previous layer's output on as nn.Sequential does."""
+    return layer(value)
+
+
+@dataclass(frozen=True)
+class _Layers:
+    modules: Sequence[nn.Module]
+    call_layer: CallLayer
+    is_first: bool
+    has_skips: bool
+    popped: list[Key]
+    stashed: list[Key]
+
+    def __call__(self, values: list[Any]) -> list[Any]:
+        *skips, main = values
+        if not self.has_skips:
+            return [self._run(main)]
+        stashes = dict(zip(self.popped, skips, strict=True))
+        with stashes_of_stage(stashes):
+            output = self._run(main)
+        return [*(stashes[key] for key in self.stashed), output]
+
+    def _run(self, value: Any) -> Any:
+        for index, layer in enumerate(self.modules):
+            if index == 0 and self.is_first:
+                args, kwargs = value
+                value = layer(*args, **kwargs)
+            else:
+                value = self.call_layer(layer, value)
+        return value
+
+
+def partition(module: nn.Module, balance: Sequence[int]) -> list[list[nn.Module]]:
+    """The layers of each stage."""
+    if not isinstance(module, nn.Sequential):
+        raise TypeError(
+            f"crosslane.Pipeline: a balance cuts an nn.Sequential, not a {type(module).__name__}"
+        )
+    if type(module).forward is not nn.Sequential.forward or (
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    ):
+        raise TypeError(
+            "crosslane.Pipeline: this nn.Sequential has a forward or hooks of its own, which its "
+            "stages would leave out; move them into a layer, or onto the pipeline"
+        )
+    if not balance or any(type(size) is not int or size < 1 for size in balance):
+        raise ValueError(
+            f"crosslane.Pipeline: balance is {list(balance)}; it must give each stage a whole "
+            "number of layers, at least 1"
+        )
+    if sum(balance) != len(module):
+        raise ValueError(
+            f"crosslane.Pipeline: balance adds up to {sum(balance)} but the module has "
+            f"{len(module)} layers"
+        )
+    verify_skippables(module)
+    layers = iter(module)
+    return [list(itertools.islice(layers, size)) for size in balance]
+
+
+def cut(
+    partitions: Sequence[Sequence[nn.Module]], lanes: Sequence[Lane], call_layer: CallLayer
+) -> Cut:
+    """Wire the stages up for one call. A stage's skips come before its main value."""
+    skippables = [
+        [one for layer in layers for one in skippables_in(layer)] for layers in partitions
+    ]
+    writers = {
+        key: stage
+        for stage, found in enumerate(skippables)
+        for one in found
+        for key in one.stashed()
+    }
+    readers: dict[Key, dict[int, None]] = {key: {} for key in writers}
+    for stage, found in enumerate(skippables):
+        for key in itertools.chain.from_iterable(one.popped() for one in found):
+            if writers.get(key, stage) < stage:
+                readers[key][stage] = None
+
+    popped: list[list[Key]] = [[] for _ in partitions]
+    stashed: list[list[Key]] = [[] for _ in partitions]
+    for key, writer in writers.items():
+        if readers[key]:
+            stashed[writer].append(key)
+        for reader in readers[key]:
+            popped[reader].append(key)
+
+    replicas = Replicas()
+    channels = [Channel(CALLER, (0,))]
+    stages = []
+    for stage, (layers, lane) in enumerate(zip(partitions, lanes, strict=True)):
+        channels += [Channel(stage, tuple(readers[key])) for key in stashed[stage]]
+        channels.append(Channel(stage, (stage + 1,)))
+        modules = [replicas.on(layer, lane) for layer in layers]
+        has_skips = bool(skippables[stage])
+        stages.append(
+            _Layers(modules, call_layer, stage == 0, has_skips, popped[stage], stashed[stage])
+        )
+    return Cut(stages, channels)

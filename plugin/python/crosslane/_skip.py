@@ -1,0 +1,234 @@
+"""Declaring skip connections between the layers of an nn.Sequential."""
+
+import inspect
+import threading
+import uuid
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from torch import nn
+
+
+@dataclass(frozen=True, order=True)
+class Namespace:
+    """Tells apart skips that have the same name. See `Skippable.isolate`."""
+
+    id: uuid.UUID = field(default_factory=uuid.uuid4)
+
+
+Key = tuple[Namespace | None, str]
+
+
+@dataclass(frozen=True)
+class stash:
+    """`yield stash(name, tensor)` in a skippable module's forward sends a skip on its way."""
+
+    name: str
+    tensor: Any
+
+
+@dataclass(frozen=True)
+class pop:
+    """`tensor = yield pop(name)` in a skippable module's forward receives a skip."""
+
+    name: str
+
+
+class _Stashes(threading.local):
+    """The skips that are on their way on this thread."""
+
+    def __init__(self) -> None:
+        self.values: dict[Key, Any] = {}
+        # Outside a pipeline: how many more reads each one may get. Inside, the stage decides.
+        self.reads_left: dict[Key, int] | None = {}
+
+
+_stashes = _Stashes()
+_readers: defaultdict[Key, "weakref.WeakSet[Skippable]"] = defaultdict(weakref.WeakSet)
+
+
+@contextmanager
+def stashes_of_stage(values: dict[Key, Any]) -> Iterator[None]:
+    """Make `values` the place where this thread's skippable modules stash and pop."""
+    outer = _stashes.values, _stashes.reads_left
+    _stashes.values, _stashes.reads_left = values, None
+    try:
+        yield
+    finally:
+        _stashes.values, _stashes.reads_left = outer
+
+
+class Skippable(nn.Module):
+    """What `skippable` turns a module class into. The module itself is `module`."""
+
+    module_class: ClassVar[type[nn.Module]]
+    stash_names: ClassVar[tuple[str, ...]]
+    pop_names: ClassVar[tuple[str, ...]]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        self.module = self.module_class(*args, **kwargs)
+        self.namespaces: dict[str, Namespace] = {}
+        self._register_as_reader()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._register_as_reader()
+
+    def isolate(self, ns: Namespace, *, only: Iterable[str] | None = None) -> "Skippable":
+        """Put this module's skips, or `only` those named, into a namespace."""
+        for key in self.popped():
+            _readers[key].discard(self)
+        names = (*self.stash_names, *self.pop_names) if only is None else only
+        self.namespaces.update(dict.fromkeys(names, ns))
+        self._register_as_reader()
+        return self
+
+    def stashed(self) -> list[Key]:
+        """The skips that this module sends."""
+        return [self._key(name) for name in self.stash_names]
+
+    def popped(self) -> list[Key]:
+        """The skips that this module receives."""
+        return [self._key(name) for name in self.pop_names]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the module, and serve the commands that it yields."""
+        arrived = {name: self._take(name) for name in self.pop_names}
+        sent: dict[str, Any] = {}
+        received: set[str] = set()
+        output = self.module(*args, **kwargs)
+        if inspect.isgenerator(output):
+            output = self._serve(output, arrived, sent, received)
+        for verb, declared, done in ("stash", self.stash_names, sent), ("pop", arrived, received):
+            for name in declared:
+                if name not in done:
+                    raise self._error(f"declares that it will {verb} '{name}', but did not")
+        for name, value in sent.items():
+            key = self._key(name)
+            _stashes.values[key] = value
+            if _stashes.reads_left is not None:
+                _stashes.reads_left[key] = len(_readers.get(key, ()))
+        return output
+
+    def _serve(
+        self,
+        commands: Generator[Any, Any, Any],
+        arrived: dict[str, Any],
+        sent: dict[str, Any],
+        received: set[str],
+    ) -> Any:
+        answer = None
+        while True:
+            try:
+                command = commands.send(answer)
+            except StopIteration as finished:
+                return finished.value
+            if isinstance(command, stash) and command.name in self.stash_names:
+                sent[command.name], answer = command.tensor, None
+            elif isinstance(command, pop) and command.name in arrived:
+                received.add(command.name)
+                answer = arrived[command.name]
+            elif isinstance(command, (stash, pop)):
+                verb = type(command).__name__
+                raise self._error(f"has not declared '{command.name}'; add it to {verb}=[...]")
+            else:
+                raise TypeError(
+                    f"crosslane.skippable: {type(self).__name__} yielded a "
+                    f"{type(command).__name__}; it may yield only stash(...) and pop(...)"
+                )
+
+    def _take(self, name: str) -> Any:
+        key = self._key(name)
+        if key not in _stashes.values:
+            raise self._error(f"pops '{name}', which has not been stashed")
+        reads_left = _stashes.reads_left
+        if reads_left is not None:
+            reads_left[key] -= 1
+            if reads_left[key] <= 0:
+                del reads_left[key]
+                return _stashes.values.pop(key)
+        return _stashes.values[key]
+
+    def _key(self, name: str) -> Key:
+        return self.namespaces.get(name), name
+
+    def _register_as_reader(self) -> None:
+        for key in [key for key, readers in _readers.items() if not readers]:
+            del _readers[key]
+        for key in self.popped():
+            _readers[key].add(self)
+
+    def _error(self, problem: str) -> RuntimeError:
+        return RuntimeError(f"crosslane.skippable: {type(self).__name__} {problem}")
+
+
+def skippable(
+    stash: Iterable[str] = (), pop: Iterable[str] = ()
+) -> Callable[[type[nn.Module]], type[Skippable]]:
+    """Declare the skips that a module class's forward yields `stash` and `pop` commands for."""
+    if isinstance(stash, str) or isinstance(pop, str):
+        raise TypeError("crosslane.skippable: stash and pop are lists of names, not one string")
+    names = {"stash_names": tuple(dict.fromkeys(stash)), "pop_names": tuple(dict.fromkeys(pop))}
+
+    def wrap(module_class: type[nn.Module]) -> type[Skippable]:
+        identity = {
+            key: getattr(module_class, key) for key in ("__module__", "__qualname__", "__doc__")
+        }
+        wrapper = type(
+            module_class.__name__, (Skippable,), {"module_class": module_class, **names, **identity}
+        )
+        # The wrapper takes the class's name, so pickle must look for the class inside it.
+        module_class.__qualname__ += ".module_class"
+        return wrapper
+
+    return wrap
+
+
+def skippables_in(layer: nn.Module) -> list[Skippable]:
+    """The skippable modules in a layer, in order."""
+    every = layer.named_modules(remove_duplicate=False)
+    return [module for _, module in every if isinstance(module, Skippable)]
+
+
+def skip_problems(named_layers: Iterable[tuple[str, nn.Module]], one_reader: bool) -> list[str]:
+    """What is wrong with the way that the layers' skips pair up."""
+    problems = []
+    writers: dict[Key, str] = {}
+    read: set[Key] = set()
+    for name, layer in named_layers:
+        for module in skippables_in(layer):
+            for key in module.popped():
+                if key in module.stashed():
+                    problems.append(f"'{name}' both stashes and pops '{key[1]}'")
+                elif key not in writers:
+                    problems.append(f"'{name}' pops '{key[1]}', which no earlier layer stashes")
+                elif one_reader and key in read:
+                    problems.append(f"'{name}' pops '{key[1]}' again; isolate it in a Namespace")
+                read.add(key)
+            for key in module.stashed():
+                if key in writers:
+                    problems.append(f"'{name}' stashes '{key[1]}' again; isolate it in a Namespace")
+                writers[key] = name
+    problems += [
+        f"'{name}' stashes '{key[1]}', which no later layer pops"
+        for key, name in writers.items()
+        if key not in read
+    ]
+    return problems
+
+
+def check_skips(module: nn.Sequential, one_reader: bool) -> None:
+    """Raise TypeError with all of `skip_problems`."""
+    layers = [(name, layer) for name, layer in module._modules.items() if layer is not None]
+    if problems := skip_problems(layers, one_reader):
+        raise TypeError("crosslane: the skips do not pair up:\n  " + "\n  ".join(problems))
+
+
+def verify_skippables(module: nn.Sequential) -> None:
+    """Raise TypeError unless each skip is stashed once, and popped by one later layer or more."""
+    check_skips(module, one_reader=False)
