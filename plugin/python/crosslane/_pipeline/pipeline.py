@@ -1,5 +1,6 @@
 """The pipeline as a module."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,14 +13,17 @@ from crosslane._lane import Lane, LaneLike, name_of
 from crosslane._native import classes
 from crosslane._pipeline import batch_norm, batches, placement, sequential
 from crosslane._pipeline.call import Call
+from crosslane._pipeline.model_front import ModelFront
 from crosslane._pipeline.stages import Cut
 
 
-class Pipeline(nn.Module):
+class Pipeline(ModelFront):
     """Cuts a model into stages, puts them on lanes, and runs micro-batches through side by side.
 
-    `balance` gives each stage's number of layers, and `devices` each stage's lane. The pipeline
-    shares the model's layers, so its state dict has the model's keys.
+    `devices` gives each stage's lane. `balance` gives each stage's number of layers of an
+    nn.Sequential. Without it, the first call captures any model and cuts it, before the modules
+    named in `split_at` or else where the stages come out even. The pipeline shares the model's
+    layers, so its state dict has the model's keys.
     """
 
     # The compatibility layers replace these.
@@ -36,22 +40,19 @@ class Pipeline(nn.Module):
         schedule: str = "1f1b",
         checkpoint: str = "except_last",
         deferred_batch_norm: bool = False,
+        split_at: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         if type(chunks) is not int or chunks < 1:
             raise ValueError(f"crosslane.Pipeline: chunks is {chunks!r}; it must be at least 1")
-        if balance is None:
-            raise ValueError(
-                "crosslane.Pipeline: balance is missing; give the number of layers in each stage, "
-                "or have balance_by_time or balance_by_size choose them"
-            )
-        partitions = sequential.partition(module, list(balance))
+        _check_model(module, balance, split_at)
+        self.balance = None if balance is None else list(balance)
+        self.split_at = None if split_at is None else list(split_at)
+        partitions = None if self.balance is None else sequential.partition(module, self.balance)
         lanes = None if devices is None else [name_of(device) for device in devices]
-        runner = classes._PipelineRunner(len(partitions), lanes, schedule, checkpoint)
+        stages = _automatic_count(lanes, self.split_at) if partitions is None else len(partitions)
+        runner = classes._PipelineRunner(stages, lanes, schedule, checkpoint)
         self.devices = [Lane(name) for name in runner.lanes()]
-        placement.place(partitions, self.devices)
-
-        self.balance = list(balance)
         self.chunks = chunks
         self.schedule = schedule
         self.checkpoint = checkpoint
@@ -60,25 +61,19 @@ class Pipeline(nn.Module):
         self._runner = runner
         self._runner_settings = self._settings()
         self._has_warned = False
-        # The same tables, and not the module as a child, whose name would prefix every key.
-        self.__dict__["module"] = module
-        for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-            self.__dict__[table] = module.__dict__[table]
-
-    module: nn.Module
-    """The plain model."""
-
-    def train(self, mode: bool = True) -> "Pipeline":
-        """Put the model in train or eval mode."""
-        self.module.train(mode)
-        self.training = mode
-        return self
+        self._automatic: Any = None
+        self._automatic_settings: object = None
+        self._stand_for(module)
+        if partitions is None:
+            self._automatic_stages()
+        else:
+            placement.place(partitions, self.devices)
 
     @torch._disable_dynamo
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Act as the model does under autograd. The backward pass runs on all lanes too."""
         parts, _ = batches.split({"args": args, "kwargs": kwargs}, self.chunks, self._splitter)
-        call = Call(self._cut())
+        call = Call(self._cut(parts))
         inputs = [call.inputs(i, [(part["args"], part["kwargs"])]) for i, part in enumerate(parts)]
         with self._batch_statistics(len(parts)):
             outputs = self._current_runner().forward(call.model(), inputs)
@@ -105,7 +100,7 @@ class Pipeline(nn.Module):
         named = {"args": args, "kwargs": dict(**kwargs, **(model_kwargs or {})), "target": target}
         parts, rows = batches.split(named, self.chunks, self._splitter)
         weights = rows if weight_fn is None else [weight_fn(part["target"]) for part in parts]
-        call = Call(self._cut(), (lambda out, _: loss_fn(out)) if target is None else loss_fn)
+        call = Call(self._cut(parts), (lambda out, _: loss_fn(out)) if target is None else loss_fn)
         inputs = [
             call.inputs(i, [(part["args"], part["kwargs"]), part["target"]])
             for i, part in enumerate(parts)
@@ -116,6 +111,11 @@ class Pipeline(nn.Module):
             )
         return (loss, [call.extras.get(i) for i in range(len(parts))]) if call.extras else loss
 
+    def recapture(self) -> None:
+        """Have the next call capture and cut the model afresh. A balance is cut on every call."""
+        if self.balance is None:
+            self._automatic_stages().recapture()
+
     def extra_repr(self) -> str:
         """The settings, for `print`."""
         lanes = [lane.name for lane in self.devices]
@@ -125,16 +125,33 @@ class Pipeline(nn.Module):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_runner": None, "_runner_settings": None}
+        made_on_demand = ("_runner", "_runner_settings", "_automatic", "_automatic_settings")
+        return {**super().__getstate__(), **dict.fromkeys(made_on_demand)}
 
-    def _cut(self) -> Cut:
+    def _cut(self, parts: list[Any]) -> Cut:
+        self._stand_for(self.module)  # Deleting a layer gives an nn.Sequential a new table.
+        if self.balance is None:
+            micro_batches = [(part["args"], part["kwargs"]) for part in parts]
+            cut: Cut = self._automatic_stages().cut(micro_batches)
+            return cut
         # Cut afresh, so that a layer which has been replaced is the one that runs.
         partitions = sequential.partition(self.module, self.balance)
         return sequential.cut(partitions, self.devices, self._call_layer)
 
+    def _automatic_stages(self) -> Any:
+        # Imported late, as torch.export takes seconds to import.
+        from crosslane._pipeline.automatic import AutomaticStages
+
+        lanes = [Lane(lane) for lane in self.devices]
+        split_at = None if self.split_at is None else list(self.split_at)
+        if (id(self.module), lanes, split_at) != self._automatic_settings:
+            self._automatic = AutomaticStages(self.module, lanes, split_at)
+            self._automatic_settings = id(self.module), lanes, split_at
+        return self._automatic
+
     def _settings(self) -> tuple[int, list[str], str, str]:
         lanes = [name_of(lane) for lane in self.devices]
-        return len(self.balance), lanes, self.schedule, self.checkpoint
+        return len(self.balance or lanes), lanes, self.schedule, self.checkpoint
 
     def _current_runner(self) -> Any:
         if self._settings() != self._runner_settings:
@@ -150,7 +167,7 @@ class Pipeline(nn.Module):
             warnings.warn(
                 f"crosslane.Pipeline: BatchNorm is normalising each of {chunks} micro-batches by "
                 f"itself, which differs from the whole batch; consider{advice} GroupNorm",
-                stacklevel=4,
+                stacklevel=_level_of_user(),
             )
         return batch_norm.deferred(norms, chunks) if self.deferred_batch_norm else nullcontext()
 
@@ -167,3 +184,32 @@ class Pipeline(nn.Module):
             "crosslane.Pipeline: loss_scale must be a number, a tensor with one element or a "
             "GradScaler"
         )
+
+
+def _check_model(module: object, balance: object, split_at: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"crosslane.Pipeline: module is a {type(module).__name__}, not an nn.Module"
+        )
+    if balance is not None and split_at is not None:
+        raise ValueError(
+            "crosslane.Pipeline: balance and split_at both say where to cut; give only one"
+        )
+    if isinstance(split_at, str):
+        raise TypeError(f"crosslane.Pipeline: split_at is one string; pass [{split_at!r}]")
+
+
+def _automatic_count(lanes: list[str] | None, split_at: list[str] | None) -> int:
+    if lanes is not None:
+        return len(lanes)
+    if split_at is not None:
+        return len(split_at) + 1
+    return torch.accelerator.device_count() or 2
+
+
+def _level_of_user() -> int:
+    """The stack level, for a warning from the caller, of the first frame outside us and torch."""
+    level, frame = 0, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("crosslane", "torch"):
+        level, frame = level + 1, frame.f_back
+    return level
