@@ -5,6 +5,7 @@ from crosslane._input_buffer import InputBuffer, accumulate, fan_out
 from crosslane._lane import Lane, copy, on_lane, wait
 from crosslane._loader import cmake_prefix_path, library_path
 from crosslane._map import explain_map, map, trace_body
+from crosslane._optimizer import capture_optimizer, explain_optimizer
 from crosslane._packed import PackedVariable
 from crosslane._pipeline.batches import NoChunk
 from crosslane._pipeline.call import is_checkpointing, is_recomputing
@@ -21,9 +22,11 @@ __all__ = [
     "Pipeline",
     "Portal",
     "accumulate",
+    "capture_optimizer",
     "cmake_prefix_path",
     "copy",
     "explain_map",
+    "explain_optimizer",
     "fan_out",
     "fork",
     "is_checkpointing",

@@ -1,0 +1,136 @@
+#include <ATen/Parallel.h>
+
+#include "core/instruction_set.h"
+#include "optimizer/passes.h"
+
+namespace crosslane::optimizer {
+namespace {
+
+void note_write(const Guarded& written) {
+  if (!written.tensor().is_inference()) {
+    written.tensor().unsafeGetTensorImpl()->bump_version();
+  }
+}
+
+double increment(const Guarded& step) {
+  note_write(step);
+  if (step.tensor().scalar_type() == at::kFloat) {
+    return *static_cast<float*>(step.address()) += 1;
+  }
+  return *static_cast<double*>(step.address()) += 1;
+}
+
+}  // namespace
+
+CpuPass::CpuPass(Rule rule, std::span<const Group> groups, size_t capacity) : rule_(rule) {
+  for (const Group& group : groups) {
+    Options& options = options_.emplace_back(group.options);
+    if (group.lr.defined() && capacity > 0) {
+      options.lr = group.lr.item<double>();
+    }
+  }
+  jobs_.reserve(capacity);
+  entries_.reserve(capacity);
+  ends_.reserve(capacity);
+}
+
+void CpuPass::add(Entry& entry) {
+  const Options& options = options_[entry.group];
+  const auto in_use = slots_in_use(rule_, options);
+  const at::Tensor& grad = entry.param.tensor().grad();
+  CpuJob job{grad.scalar_type(),
+             grad.numel(),
+             entry.param.address(),
+             nullptr,
+             {},
+             &options,
+             options.lr,
+             1,
+             entry.first_momentum};
+  if (entry.lies_alike && entry.param.has_layout_of(grad)) {
+    job.grad = grad.const_data_ptr();
+    for (size_t slot = 0; slot < kStateSlots; ++slot) {
+      job.state[slot] = in_use[slot] ? entry.slots[slot].address() : nullptr;
+    }
+  } else {
+    const Operands& operands = copies_.emplace_back(entry, in_use);
+    job.param = operands.param.mutable_data_ptr();
+    job.grad = operands.grad.const_data_ptr();
+    for (size_t slot = 0; slot < kStateSlots; ++slot) {
+      job.state[slot] = in_use[slot] ? operands.slots[slot].mutable_data_ptr() : nullptr;
+    }
+  }
+  ends_.push_back((ends_.empty() ? 0 : ends_.back()) + job.size);
+  jobs_.push_back(job);
+  entries_.push_back(&entry);
+}
+
+template <typename Visit>
+void CpuPass::for_each_part(int64_t begin, int64_t end, const Visit& visit) const {
+  for (size_t index = std::ranges::upper_bound(ends_, begin) - ends_.begin(); begin < end;
+       ++index) {
+    const int64_t start = ends_[index] - jobs_[index].size;
+    const int64_t stop = std::min(end, ends_[index]);
+    visit(jobs_[index], begin - start, stop - start);
+    begin = stop;
+  }
+}
+
+double CpuPass::sum_grad_squares() const {
+  const auto kernel = CROSSLANE_FASTEST(optimizer, sum_grad_squares);
+  return at::parallel_reduce(
+      0, empty() ? 0 : ends_.back(), at::internal::GRAIN_SIZE, 0.0,
+      [&](int64_t begin, int64_t end, double sum) {
+        for_each_part(begin, end, [&](const CpuJob& job, int64_t from, int64_t to) {
+          sum += kernel(job, from, to);
+        });
+        return sum;
+      },
+      std::plus<>());
+}
+
+void CpuPass::count_step(CpuJob& job, const Entry& entry) {
+  const double step = increment(entry.step);
+  const Options& options = *job.options;
+  // Neighbours nearly always agree, and a power costs as much as updating a small tensor.
+  if (last_counted_ != nullptr && last_counted_->options == job.options && last_step_ == step) {
+    job.step_size = last_counted_->step_size;
+    job.variance_correction = last_counted_->variance_correction;
+  } else if (rule_ == Rule::kAdam) {
+    job.step_size = options.lr / (1 - std::pow(options.beta1, step));
+    job.variance_correction = 1 / std::sqrt(1 - std::pow(options.beta2, step));
+  } else if (rule_ == Rule::kAdagrad) {
+    job.step_size = options.lr / (1 + (step - 1) * options.lr_decay);
+  }
+  last_counted_ = &job;
+  last_step_ = step;
+}
+
+void CpuPass::run(double grad_factor) {
+  for (size_t index = 0; index < jobs_.size(); ++index) {
+    Entry& entry = *entries_[index];
+    const auto in_use = slots_in_use(rule_, *jobs_[index].options);
+    if (counts_steps(rule_)) {
+      count_step(jobs_[index], entry);
+    }
+    note_write(entry.param);
+    for (size_t slot = 0; slot < kStateSlots; ++slot) {
+      if (in_use[slot]) {
+        note_write(entry.slots[slot]);
+      }
+    }
+    entry.first_momentum = false;
+  }
+  const auto kernel = CROSSLANE_FASTEST(optimizer, update);
+  at::parallel_for(0, empty() ? 0 : ends_.back(), at::internal::GRAIN_SIZE,
+                   [&](int64_t begin, int64_t end) {
+                     for_each_part(begin, end, [&](const CpuJob& job, int64_t from, int64_t to) {
+                       kernel(rule_, job, grad_factor, from, to);
+                     });
+                   });
+  for (const Operands& operands : copies_) {
+    operands.write_back();
+  }
+}
+
+}  // namespace crosslane::optimizer

@@ -1,0 +1,139 @@
+#include "optimizer/entry.h"
+
+#include <ATen/ATen.h>
+#include <ATen/MemoryOverlap.h>
+
+namespace crosslane::optimizer {
+namespace {
+
+/// Asking for a pointer to write through also gives a lazy clone memory of its own.
+void* address_of(const at::Tensor& tensor) {
+  c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+  return impl->storage_initialized() ? impl->mutable_data() : nullptr;
+}
+
+const char* find_obstacle(const Entry& entry) {
+  const at::Tensor& param = entry.param.tensor();
+  const at::ScalarType type = param.scalar_type();
+  if (!is_plain_dense(param)) {
+    return "a parameter is not a plain dense tensor with data";
+  }
+  if (type != at::kFloat && type != at::kDouble && type != at::kHalf && type != at::kBFloat16) {
+    return "a parameter is not float32, float64, float16 or bfloat16";
+  }
+  if (at::has_internal_overlap(param) == at::MemOverlap::Yes || param.is_inference()) {
+    return "a parameter is expanded, or was made in inference mode";
+  }
+  for (const Guarded& slot : entry.slots) {
+    const at::Tensor& state = slot.tensor();
+    if (slot.defined() && (!is_plain_dense(state) || state.sizes() != param.sizes() ||
+                           state.dtype() != param.dtype() || state.device() != param.device() ||
+                           at::has_internal_overlap(state) == at::MemOverlap::Yes)) {
+      return "a parameter's state differs from it in shape, dtype, layout or device";
+    }
+  }
+  const at::Tensor& step = entry.step.tensor();
+  if (step.defined() &&
+      (!is_plain_dense(step) || step.numel() != 1 || step.device() != param.device() ||
+       (step.scalar_type() != at::kFloat &&
+        (step.scalar_type() != at::kDouble || !step.is_cpu())))) {
+    return "a step counter is not one float on its parameter's device";
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+bool is_plain_dense(const at::Tensor& tensor) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet kLazy({DispatchKey::Python, DispatchKey::Functionalize,
+                                       DispatchKey::Negative, DispatchKey::ZeroTensor,
+                                       DispatchKey::NestedTensor});
+  const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+  return !impl->key_set().has_any(kLazy) && impl->layout() == at::kStrided && !impl->is_meta() &&
+         impl->has_storage() && impl->storage_initialized();
+}
+
+Guarded::Guarded(at::Tensor tensor) : tensor_(std::move(tensor)) {
+  if (tensor_.defined() && is_plain_dense(tensor_)) {
+    address_ = address_of(tensor_);
+    dtype_ = tensor_.dtype();
+    layout_.append(tensor_.sizes().begin(), tensor_.sizes().end());
+    layout_.append(tensor_.strides().begin(), tensor_.strides().end());
+  }
+}
+
+bool Guarded::has_layout_of(const at::Tensor& other) const {
+  const at::IntArrayRef sizes = other.sizes();
+  const at::IntArrayRef strides = other.strides();
+  if (other.dtype() != dtype_ || 2 * sizes.size() != layout_.size()) {
+    return false;
+  }
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] != layout_[dim] ||
+        (strides[dim] != layout_[sizes.size() + dim] && sizes[dim] > 1)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool Guarded::holds() const {
+  if (!tensor_.defined()) {
+    return true;
+  }
+  if (!is_plain_dense(tensor_)) {
+    return dtype_ == caffe2::TypeMeta();  // As it was, and so still an obstacle.
+  }
+  return address_of(tensor_) == address_ && has_layout_of(tensor_);
+}
+
+Entry::Entry(const at::Tensor& parameter, size_t group_index)
+    : param(parameter), group(group_index) {
+  set_state({});
+}
+
+void Entry::set_state(const ParameterState& given) {
+  for (size_t slot = 0; slot < kStateSlots; ++slot) {
+    slots[slot] = Guarded(given.slots[slot]);
+  }
+  step = Guarded(given.step);
+  first_momentum = given.first_momentum;
+  obstacle = find_obstacle(*this);
+  lies_alike = obstacle == nullptr && param.tensor().is_non_overlapping_and_dense() &&
+               std::ranges::all_of(slots, [&](const Guarded& slot) {
+                 return !slot.defined() || param.has_layout_of(slot.tensor());
+               });
+}
+
+Operands::Operands(const Entry& entry, const std::array<bool, kStateSlots>& in_use)
+    : param(entry.param.tensor()), grad(param.grad()), entry_(&entry) {
+  if (!param.is_non_overlapping_and_dense()) {
+    param = param.contiguous();
+  }
+  const auto like_param = [&](const at::Tensor& tensor) {
+    return tensor.strides() == param.strides()
+               ? tensor
+               : at::empty_strided(param.sizes(), param.strides(), param.options()).copy_(tensor);
+  };
+  grad = like_param(grad);
+  for (size_t slot = 0; slot < kStateSlots; ++slot) {
+    if (in_use[slot]) {
+      slots[slot] = like_param(entry.slots[slot].tensor());
+    }
+  }
+}
+
+void Operands::write_back() const {
+  const auto put = [](const at::Tensor& result, const Guarded& place) {
+    if (result.defined() && !result.is_same(place.tensor())) {
+      place.tensor().copy_(result);
+    }
+  };
+  put(param, entry_->param);
+  for (size_t slot = 0; slot < kStateSlots; ++slot) {
+    put(slots[slot], entry_->slots[slot]);
+  }
+}
+
+}  // namespace crosslane::optimizer

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "optimizer/rule.h"
+
+namespace crosslane::optimizer {
+
+/// A tensor, and where its memory was at the capture. Holding the tensor is what makes the check
+/// safe, and the check is what makes the address safe.
+class Guarded {
+ public:
+  Guarded() = default;
+  explicit Guarded(at::Tensor tensor);
+
+  const at::Tensor& tensor() const { return tensor_; }
+  bool defined() const { return tensor_.defined(); }
+  void* address() const { return address_; }
+  /// False after `.data` was replaced or moved, or the storage resized.
+  bool holds() const;
+  bool has_layout_of(const at::Tensor& other) const;
+
+ private:
+  at::Tensor tensor_;
+  void* address_ = nullptr;
+  caffe2::TypeMeta dtype_;
+  /// The sizes, and then the strides.
+  c10::SmallVector<int64_t, 4> layout_;
+};
+
+struct ParameterState {
+  std::array<at::Tensor, kStateSlots> slots{};
+  at::Tensor step{};
+  bool first_momentum = false;
+};
+
+/// A row of the plan.
+struct Entry {
+  Entry(const at::Tensor& parameter, size_t group_index);
+
+  void set_state(const ParameterState& given);
+
+  Guarded param;
+  size_t group;
+  std::array<Guarded, kStateSlots> slots;
+  Guarded step;
+  bool first_momentum = false;
+  /// The parameter and its state fill their memory, in the same order.
+  bool lies_alike = false;
+  /// Why there is no fast path for it; null if there is.
+  const char* obstacle = nullptr;
+};
+
+/// An entry's tensors for one step, all laid out alike. Those that are not are copied.
+class Operands {
+ public:
+  Operands(const Entry& entry, const std::array<bool, kStateSlots>& in_use);
+
+  /// Copies the results to where they belong.
+  void write_back() const;
+
+  at::Tensor param;
+  at::Tensor grad;
+  std::array<at::Tensor, kStateSlots> slots;
+
+ private:
+  const Entry* entry_;
+};
+
+/// Whether a tensor is ordinary dense memory, and no subclass, sparse tensor or lazy view.
+bool is_plain_dense(const at::Tensor& tensor);
+
+}  // namespace crosslane::optimizer

@@ -1,0 +1,75 @@
+// A step's work on the CPU, and on one accelerator.
+#pragma once
+
+#include <span>
+
+#include "optimizer/cpu_kernels.h"
+#include "optimizer/entry.h"
+
+namespace crosslane::optimizer {
+
+struct Group {
+  Options options;
+  /// A learning rate that lives on an accelerator, and is never read by the host for its sake.
+  at::Tensor lr{};
+};
+
+/// One vectorised, multi-threaded pass over all the CPU tensors that have a gradient.
+class CpuPass {
+ public:
+  CpuPass(Rule rule, std::span<const Group> groups, size_t capacity);
+
+  /// Changes nothing yet.
+  void add(Entry& entry);
+  bool empty() const { return jobs_.empty(); }
+  double sum_grad_squares() const;
+  void run(double grad_factor);
+
+ private:
+  template <typename Visit>
+  void for_each_part(int64_t begin, int64_t end, const Visit& visit) const;
+  void count_step(CpuJob& job, const Entry& entry);
+
+  Rule rule_;
+  std::vector<Options> options_;
+  std::vector<CpuJob> jobs_;
+  std::vector<Entry*> entries_;
+  /// Where each job ends, counting the elements of all.
+  std::vector<int64_t> ends_;
+  std::vector<Operands> copies_;
+  const CpuJob* last_counted_ = nullptr;
+  double last_step_ = 0;
+};
+
+/// The parameters of one group that share a device and dtype, as lists for ATen's fused and foreach
+/// kernels. Nothing here waits for the device.
+class Bucket {
+ public:
+  Bucket(Rule rule, std::vector<Entry*> entries) : rule_(rule), entries_(std::move(entries)) {}
+
+  const Entry& first() const { return *entries_[0]; }
+  std::vector<at::Tensor> grads() const;
+  /// With `found_inf`, the step is skipped on the device where that is not zero.
+  void run(const Group& group, const at::Tensor& found_inf);
+
+ private:
+  struct Lists {
+    std::vector<at::Tensor> params;
+    std::array<std::vector<at::Tensor>, kStateSlots> slots;
+    std::vector<at::Tensor> steps;
+    std::vector<at::Tensor> grads;
+
+    void add(const Operands& operands, const Entry& entry);
+  };
+
+  void launch(const Lists& lists, const Group& group, const at::Tensor& found_inf,
+              bool first_momentum) const;
+
+  Rule rule_;
+  std::vector<Entry*> entries_;
+  /// Built once, for the usual step in which all have a gradient and nothing needs copying.
+  std::optional<Lists> whole_;
+  std::array<bool, kStateSlots> whole_uses_{};
+};
+
+}  // namespace crosslane::optimizer

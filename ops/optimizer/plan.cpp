@@ -1,0 +1,175 @@
+#include "optimizer/plan.h"
+
+#include <ATen/ATen.h>
+
+#include <map>
+#include <unordered_set>
+
+#include "optimizer/clipping.h"
+
+namespace crosslane::optimizer {
+namespace {
+
+using Kind = Outcome::Kind;
+
+const char* gradient_obstacle(const at::Tensor& param, const at::Tensor& grad) {
+  if (!is_plain_dense(grad)) {
+    return grad.layout() != at::kStrided ? "a gradient is sparse"
+                                         : "a gradient is not a plain dense tensor with data";
+  }
+  if (grad.dtype() != param.dtype() || grad.device() != param.device() ||
+      grad.sizes() != param.sizes()) {
+    return "a gradient differs from its parameter in shape, dtype or device";
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Plan::Plan(Rule rule, const std::vector<std::vector<at::Tensor>>& groups)
+    : rule_(rule), group_count_(groups.size()) {
+  std::unordered_set<const c10::TensorImpl*> seen;
+  for (size_t group = 0; group < groups.size(); ++group) {
+    for (const at::Tensor& param : groups[group]) {
+      has_duplicates_ = !seen.insert(param.unsafeGetTensorImpl()).second || has_duplicates_;
+      entries_.emplace_back(param, group);
+      cpu_count_ += param.is_cpu() ? 1 : 0;
+    }
+  }
+}
+
+void Plan::set_state(size_t parameter, const ParameterState& state) {
+  const std::scoped_lock lock(mutex_);
+  entries_.at(parameter).set_state(state);
+  buckets_.reset();
+}
+
+std::optional<Outcome> Plan::check(const StepSettings& settings) const {
+  TORCH_CHECK_VALUE(settings.groups.size() == group_count_, "crosslane.capture_optimizer: got ",
+                    settings.groups.size(), " groups of options for ", group_count_);
+  const char* obstacle = has_duplicates_ ? "a parameter is listed twice" : nullptr;
+  std::vector<int64_t> lacking;
+  for (int64_t index = 0; index < std::ssize(entries_); ++index) {
+    const Entry& entry = entries_[index];
+    if (!entry.param.holds()) {
+      return Outcome{Kind::kStale, "a parameter's data was replaced or moved"};
+    }
+    if (!entry.step.holds() || !std::ranges::all_of(entry.slots, &Guarded::holds)) {
+      return Outcome{Kind::kStale, "a state tensor's data was replaced or moved"};
+    }
+    const at::Tensor& grad = entry.param.tensor().grad();
+    if (!grad.defined() || obstacle != nullptr) {
+      continue;
+    }
+    obstacle =
+        entry.obstacle != nullptr ? entry.obstacle : gradient_obstacle(entry.param.tensor(), grad);
+    const auto in_use = slots_in_use(rule_, settings.groups[entry.group].options);
+    bool complete = !counts_steps(rule_) || entry.step.defined();
+    for (size_t slot = 0; slot < kStateSlots; ++slot) {
+      complete = complete && (!in_use[slot] || entry.slots[slot].defined());
+    }
+    if (!complete) {
+      lacking.push_back(index);
+    }
+  }
+  if (obstacle != nullptr) {
+    return Outcome{Kind::kUnsupported, obstacle};
+  }
+  // Where the host can look, a skipped step does not even make state.
+  const at::Tensor& found_inf = settings.found_inf;
+  if (found_inf.defined() && (cpu_count_ > 0 || rule_ == Rule::kRmsprop) &&
+      found_inf.item<double>() != 0) {
+    Outcome skipped{Kind::kDone};
+    if (settings.max_grad_norm) {
+      skipped.grad_norm = at::full({}, std::numeric_limits<float>::infinity(), at::kFloat);
+    }
+    return skipped;
+  }
+  if (!lacking.empty()) {
+    return Outcome{Kind::kNeedsState, "", std::move(lacking)};
+  }
+  return std::nullopt;
+}
+
+void Plan::fill_buckets() {
+  std::map<std::tuple<size_t, c10::DeviceIndex, at::ScalarType>, std::vector<Entry*>> members;
+  for (Entry& entry : entries_) {
+    if (const at::Tensor& param = entry.param.tensor(); !param.is_cpu()) {
+      members[{entry.group, param.device().index(), param.scalar_type()}].push_back(&entry);
+    }
+  }
+  std::vector<Bucket>& buckets = buckets_.emplace();
+  for (auto& [kind, entries] : members) {
+    buckets.emplace_back(rule_, std::move(entries));
+  }
+}
+
+Outcome Plan::step(const StepSettings& settings) {
+  const std::scoped_lock lock(mutex_);
+  const at::NoGradGuard no_grad;
+  if (auto early = check(settings)) {
+    return std::move(*early);
+  }
+  if (!buckets_) {
+    fill_buckets();
+  }
+  TORCH_INTERNAL_ASSERT(buckets_.has_value());
+
+  if (settings.grad_scale.defined()) {
+    std::vector<at::Tensor> grads;
+    for (const Entry& entry : entries_) {
+      if (const at::Tensor& grad = entry.param.tensor().grad(); grad.defined()) {
+        grads.push_back(grad);
+      }
+    }
+    scale_all(grads, settings.grad_scale.reshape({}).reciprocal());
+  }
+  CpuPass cpu(rule_, settings.groups, cpu_count_);
+  bool any_double = false;
+  for (Entry& entry : entries_) {
+    if (const at::Tensor& param = entry.param.tensor(); param.is_cpu() && param.grad().defined()) {
+      cpu.add(entry);
+      any_double = any_double || param.scalar_type() == at::kDouble;
+    }
+  }
+
+  Outcome done{Kind::kDone};
+  double cpu_factor = 1;
+  if (const auto max_norm = settings.max_grad_norm) {
+    std::vector<at::Tensor> device_grads;
+    for (const Bucket& bucket : *buckets_) {
+      std::ranges::move(bucket.grads(), std::back_inserter(device_grads));
+    }
+    const double cpu_norm = std::sqrt(cpu.sum_grad_squares());
+    done.grad_norm =
+        device_grads.empty()
+            ? at::scalar_tensor(cpu_norm, any_double ? at::kDouble : at::kFloat)
+            : global_norm(device_grads, cpu.empty() ? std::nullopt : std::optional(cpu_norm));
+    const at::Tensor factor = clip_factor(done.grad_norm, *max_norm);
+    scale_all(device_grads, factor);
+    cpu_factor = cpu.empty() ? 1 : factor.item<double>();
+  }
+  // The accelerators' work is only queued, and so runs side by side with the CPU's.
+  for (Bucket& bucket : *buckets_) {
+    bucket.run(settings.groups[bucket.first().group], settings.found_inf);
+  }
+  cpu.run(cpu_factor);
+  return done;
+}
+
+ParameterState completed_state(Rule rule, const Options& options, const at::Tensor& param,
+                               ParameterState state, double initial_sum) {
+  const auto in_use = slots_in_use(rule, options);
+  for (size_t slot = 0; slot < kStateSlots; ++slot) {
+    if (in_use[slot] && !state.slots[slot].defined()) {
+      state.slots[slot] = at::full_like(param, rule == Rule::kAdagrad ? initial_sum : 0);
+      state.first_momentum = rule == Rule::kSgd;
+    }
+  }
+  if (counts_steps(rule) && !state.step.defined()) {
+    state.step = at::zeros({}, param.options().dtype(param.is_cpu() ? at::kDouble : at::kFloat));
+  }
+  return state;
+}
+
+}  // namespace crosslane::optimizer

@@ -1,0 +1,164 @@
+"""Giving a stock optimizer a fast step, and changing nothing else about it."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.optim import Optimizer
+
+from crosslane._native import classes
+from crosslane._optimizer_plan import Plan, rule_of
+
+_STATE_VERSION = 1
+_Optimizer = TypeVar("_Optimizer", bound=Optimizer)
+
+
+class _Capture:
+    """What a captured optimizer has besides what the stock one has."""
+
+    def __init__(self, stock_class: type[Optimizer]) -> None:
+        rule = rule_of(stock_class)
+        self.stock_class = stock_class
+        self.plan = None if rule is None else Plan(rule)
+        self.obstacle = None if rule else f"{stock_class.__name__} has a step of its own"
+        self._has_warned = False
+
+    def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.plan is None:
+            return self._stock_step(optimizer, *args, **kwargs)
+        return self._fast_step(self.plan, optimizer, *args, **kwargs)
+
+    def _fast_step(
+        self, plan: Plan, optimizer: Any, closure: Callable[[], Any] | None = None
+    ) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self.obstacle, optimizer.grad_norm = plan.step(optimizer, optimizer.max_grad_norm)
+        if self.obstacle is not None:
+            self._stock_step(optimizer)
+        return loss
+
+    def _stock_step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"crosslane.capture_optimizer: taking the stock step, as {self.obstacle}",
+                stacklevel=2,
+            )
+        if optimizer.max_grad_norm is not None:
+            if args and callable(args[0]):
+                args = (_then_clip(args[0], optimizer), *args[1:])
+            elif kwargs.get("closure") is not None:
+                kwargs["closure"] = _then_clip(kwargs["closure"], optimizer)
+            else:
+                _clip(optimizer)
+        # Our step has run the hooks already.
+        step: Any = self.stock_class.step
+        return (step.__wrapped__ if getattr(step, "hooked", False) else step)(
+            optimizer, *args, **kwargs
+        )
+
+
+def _clip(optimizer: Any) -> None:
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    scale = getattr(optimizer, "grad_scale", None)
+    optimizer.grad_norm = classes._OptimizerPlan.clip(params, optimizer.max_grad_norm, scale)
+
+
+def _then_clip(closure: Callable[[], Any], optimizer: Any) -> Callable[[], Any]:
+    def clipped() -> Any:
+        loss = closure()
+        _clip(optimizer)
+        return loss
+
+    return clipped
+
+
+@functools.cache
+def _captured_class(stock_class: type[Optimizer]) -> type[Optimizer]:
+    """A subclass with the same name. A step on the instance would be lost in a pickle."""
+
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._opt_called = True  # A scheduler checks that the optimizer stepped first.
+        return self._capture.step(self, *args, **kwargs)
+
+    def reduce(self: Any, _: int) -> tuple[Any, ...]:
+        return _restore, (_STATE_VERSION, stock_class, self.max_grad_norm), self.__getstate__()
+
+    # GradScaler reads the signature. Dynamo must not trace into a step that it cannot see.
+    hooked = Optimizer.profile_hook_step(functools.wraps(stock_class.step, updated=())(step))
+    opaque: Any = torch._disable_dynamo(hooked)
+    opaque.hooked = opaque._wrapped_by_lr_sched = True
+    members = {"step": opaque, "__reduce_ex__": reduce, "__module__": stock_class.__module__}
+    return type(stock_class)(stock_class.__name__, (stock_class,), members)
+
+
+def _restore(version: int, stock_class: type[Optimizer], max_grad_norm: float | None) -> Optimizer:
+    """Pickles name this function, so it stays here under this name."""
+    if version != _STATE_VERSION:
+        raise ValueError(
+            f"crosslane.capture_optimizer: this optimizer was saved in format version {version}; "
+            "upgrade crosslane"
+        )
+    return capture_optimizer(stock_class.__new__(stock_class), max_grad_norm)
+
+
+def capture_optimizer(optimizer: _Optimizer, max_grad_norm: float | None = None) -> _Optimizer:
+    """Give the optimizer a fused, guarded `step`, and return it.
+
+    With `max_grad_norm`, the step clips the gradients by their global norm, which it leaves in
+    `optimizer.grad_norm`.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"crosslane.capture_optimizer: a {type(optimizer).__name__} is not a "
+            "torch.optim.Optimizer"
+        )
+    if max_grad_norm is not None and not max_grad_norm > 0:
+        raise ValueError(
+            f"crosslane.capture_optimizer: max_grad_norm is {max_grad_norm}; it must be positive, "
+            "or None"
+        )
+    members = optimizer.__dict__
+    if "step" in members and not hasattr(members["step"], "_wrapped_by_lr_sched"):
+        raise ValueError(
+            "crosslane.capture_optimizer: something has replaced this optimizer's step, and would "
+            "go on calling the stock one; capture the optimizer first"
+        )
+    if "_capture" not in members:
+        members.pop("step", None)  # A scheduler's wrapper, whose job our step does.
+        members.update(_capture=_Capture(type(optimizer)), grad_norm=None)
+        optimizer.__class__ = _captured_class(type(optimizer))  # type: ignore[assignment]
+    members["max_grad_norm"] = None if max_grad_norm is None else float(max_grad_norm)
+    return optimizer
+
+
+class OptimizerExplanation(NamedTuple):
+    """How a captured optimizer has been stepping."""
+
+    captures: int
+    reasons: dict[str, int]
+    """How many of the captures had each cause."""
+    fallback: str | None
+    """Why the last step was the stock one, if it was."""
+
+    def __str__(self) -> str:
+        how = "the fast step" if self.fallback is None else f"the stock step, as {self.fallback}"
+        causes = "".join(f"\n  {count} x {reason}" for reason, count in self.reasons.items())
+        return f"takes {how}; captures: {self.captures}{causes}"
+
+
+def explain_optimizer(optimizer: Optimizer) -> OptimizerExplanation:
+    """Say how often a captured optimizer has captured its plan, and why."""
+    capture: _Capture | None = optimizer.__dict__.get("_capture")
+    if capture is None:
+        raise ValueError(
+            "crosslane.explain_optimizer: this optimizer is not captured; pass it to "
+            "capture_optimizer first"
+        )
+    reasons = {} if capture.plan is None else dict(capture.plan.reasons)
+    return OptimizerExplanation(sum(reasons.values()), reasons, capture.obstacle)

@@ -1,0 +1,153 @@
+"""The C++ plan over a stock optimizer's state, and the guards on that optimizer's own tables."""
+
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, compress
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, optim
+
+from crosslane._native import classes
+
+_DONE, _STALE, _NEEDS_STATE, _UNSUPPORTED = range(4)
+_OPTION_NAMES = classes._OptimizerPlan.option_names()[1:-2]  # Between lr and the two betas.
+
+
+class Rule(NamedTuple):
+    """An update rule: its number in C++, and the state keys of its three slots."""
+
+    number: int
+    slots: tuple[str | None, str | None, str | None]
+
+
+_SGD = Rule(0, ("momentum_buffer", None, None))
+_RULES: dict[type[optim.Optimizer], Rule] = {
+    optim.SGD: _SGD,
+    optim.Adam: Rule(1, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")),  # AdamW is an Adam.
+    optim.RMSprop: Rule(2, ("square_avg", "momentum_buffer", "grad_avg")),
+    optim.Adagrad: Rule(3, ("sum", None, None)),
+}
+
+
+def rule_of(stock_class: type[optim.Optimizer]) -> Rule | None:
+    """The rule of a class that has one of the stock steps, and None for any other."""
+    for known, rule in _RULES.items():
+        same_step = inspect.unwrap(stock_class.step) is inspect.unwrap(known.step)
+        if issubclass(stock_class, known) and same_step:
+            return rule
+    return None
+
+
+class Plan:
+    """Holds no reference to the optimizer, and so dies with it."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.reasons: Counter[str] = Counter()
+        self._rule = rule
+        self._native: Any = None
+        self._groups: list[list[Tensor]] = []
+        self._state: list[Any] = []
+        self._uses_cuda = False
+
+    def step(self, optimizer: Any, max_grad_norm: float | None) -> tuple[str | None, Tensor | None]:
+        """Take the step and return the gradients' norm, or say why the stock step must."""
+        options: list[float] = []
+        device_lrs: list[Tensor | None] = []
+        for group in optimizer.param_groups:
+            if group.get("differentiable"):
+                return "it is differentiable", None
+            lr = group["lr"]
+            on_device = isinstance(lr, Tensor) and not lr.is_cpu
+            device_lrs.append(lr if on_device else None)
+            values = [group.get(name, 0) for name in _OPTION_NAMES]
+            options += map(float, [0 if on_device else lr, *values, *group.get("betas", (0, 0))])
+        scaler = [getattr(optimizer, name, None) for name in ("grad_scale", "found_inf")]
+        settings = (options, device_lrs, max_grad_norm, *scaler)
+
+        if change := self._find_change(optimizer):
+            self._capture(optimizer, change)
+        if self._in_cuda_graph() and any(lr is None for lr in device_lrs):
+            raise RuntimeError(
+                "crosslane.capture_optimizer: a CUDA graph would freeze this learning rate; make "
+                "lr a tensor on the GPU"
+            )
+        outcome, reason, lacking, norm = self._native.step(*settings)
+        if outcome == _STALE:
+            self._capture(optimizer, reason)
+            outcome, reason, lacking, norm = self._native.step(*settings)
+        if outcome == _NEEDS_STATE:
+            self._make_state(optimizer, lacking)
+            outcome, reason, lacking, norm = self._native.step(*settings)
+        if outcome == _DONE:
+            return None, norm
+        return reason or "a parameter's state is incomplete", None
+
+    def _find_change(self, optimizer: Any) -> str | None:
+        # No Python code runs per parameter here, as that would take longer than the step.
+        if self._native is None:
+            return "the first step"
+        groups = [group["params"] for group in optimizer.param_groups]
+        if len(groups) != len(self._groups) or not all(map(_same_objects, groups, self._groups)):
+            return "the parameter groups changed"
+        if not _same_objects(list(_state_objects(optimizer.state)), self._state):
+            return "the state was loaded, replaced or deleted"
+        return None
+
+    def _capture(self, optimizer: Any, reason: str) -> None:
+        self._native = None
+        self._groups = [list(group["params"]) for group in optimizer.param_groups]
+        params = list(chain.from_iterable(self._groups))
+        self._uses_cuda = any(param.is_cuda for param in params)
+        native = classes._OptimizerPlan(self._rule.number, self._groups)
+        having = [index for index, param in enumerate(params) if optimizer.state.get(param)]
+        self._hand_over_state(native, optimizer, having, first_momentum=False)
+        self._native = native
+        self.reasons[reason] += 1
+
+    def _make_state(self, optimizer: Any, lacking: list[int]) -> None:
+        if self._in_cuda_graph():
+            raise RuntimeError(
+                "crosslane.capture_optimizer: a CUDA graph would reset the state that this step "
+                "makes; take one step before capturing the graph"
+            )
+        lists = len(inspect.signature(optimizer._init_group).parameters) - 1
+        with torch.no_grad():
+            for group in optimizer.param_groups:
+                optimizer._init_group(group, *([] for _ in range(lists)))
+        if self._rule is _SGD:
+            # The stock step makes this from the gradient, as the kernel is about to.
+            params = list(chain.from_iterable(self._groups))
+            for index in lacking:
+                optimizer.state[params[index]]["momentum_buffer"] = torch.zeros_like(params[index])
+        self._hand_over_state(self._native, optimizer, lacking, first_momentum=self._rule is _SGD)
+
+    def _hand_over_state(
+        self, native: Any, optimizer: Any, indices: list[int], first_momentum: bool
+    ) -> None:
+        params = list(chain.from_iterable(self._groups))
+        tensors: list[Any] = []
+        for index in indices:
+            state = optimizer.state[params[index]]
+            step = state.get("step") if self._rule is not _SGD else None
+            if isinstance(step, Tensor) and step.device != params[index].device:
+                step = state["step"] = step.to(params[index].device, torch.float32)
+            tensors += [*map(state.get, self._rule.slots), step]
+        tensors = [tensor if isinstance(tensor, Tensor) else None for tensor in tensors]
+        native.set_states(indices, tensors, first_momentum)
+        self._state = list(_state_objects(optimizer.state))
+
+    def _in_cuda_graph(self) -> bool:
+        return self._uses_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _state_objects(state: dict[Any, Any]) -> Iterator[Any]:
+    """The parameters that have state, and then all that is in it."""
+    entries: Iterable[dict[str, Any]] = state.values()
+    return chain(compress(state, entries), chain.from_iterable(map(dict.values, entries)))
+
+
+def _same_objects(now: list[Any], then: list[Any]) -> bool:
+    return len(now) == len(then) and all(map(is_, now, then))
