@@ -13,7 +13,6 @@ from torch import Tensor, optim
 from crosslane._native import classes
 
 _DONE, _STALE, _NEEDS_STATE, _UNSUPPORTED = range(4)
-_OPTION_NAMES = classes._OptimizerPlan.option_names()[1:-2]  # Between lr and the two betas.
 
 
 class Rule(NamedTuple):
@@ -47,6 +46,8 @@ class Plan:
     def __init__(self, rule: Rule) -> None:
         self.reasons: Counter[str] = Counter()
         self._rule = rule
+        # Those between lr and the two betas.
+        self._option_names = classes._OptimizerPlan.option_names()[1:-2]
         self._native: Any = None
         self._groups: list[list[Tensor]] = []
         self._state: list[Any] = []
@@ -62,7 +63,7 @@ class Plan:
             lr = group["lr"]
             on_device = isinstance(lr, Tensor) and not lr.is_cpu
             device_lrs.append(lr if on_device else None)
-            values = [group.get(name, 0) for name in _OPTION_NAMES]
+            values = [group.get(name, 0) for name in self._option_names]
             options += map(float, [0 if on_device else lr, *values, *group.get("betas", (0, 0))])
         scaler = [getattr(optimizer, name, None) for name in ("grad_scale", "found_inf")]
         settings = (options, device_lrs, max_grad_norm, *scaler)
