@@ -1,0 +1,49 @@
+"""Which memory an op writes to, and which values share it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+
+# These update running statistics, though their schemas do not say so.
+_STATISTICS = ("running_mean", "running_var")
+
+
+def tensors_of(node: Any) -> list[Tensor]:
+    """The fake tensors that a node stands for."""
+    value = node.meta.get("val") if isinstance(node, fx.Node) else None
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def memory_of(node: fx.Node) -> set[int]:
+    """A number for each storage behind a node's value."""
+    return {
+        tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(node)
+        for tensor in tensors_of(node)
+    }
+
+
+def written_by(node: fx.Node) -> set[int]:
+    """The storages that an op may change."""
+    written: set[int] = set()
+    if isinstance(node.target, torch._ops.OpOverload):
+        for index, formal in enumerate(node.target._schema.arguments):
+            if (formal.alias_info and formal.alias_info.is_write) or formal.name in _STATISTICS:
+                actual = (
+                    node.args[index] if index < len(node.args) else node.kwargs.get(formal.name)
+                )
+                fx.node.map_arg(actual, lambda one: written.update(memory_of(one)))
+    return written
+
+
+def matters_if_unused(node: fx.Node) -> bool:
+    """Whether an op does more than make its result and write to its arguments."""
+    target = node.target
+    if not isinstance(target, torch._ops.OpOverload):
+        return isinstance(target, torch._ops.HigherOrderOperator)
+    return (
+        target.namespace != "aten"
+        or not target._schema.returns
+        or torch.Tag.nondeterministic_seeded in target.tags
+    )

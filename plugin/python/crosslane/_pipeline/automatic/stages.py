@@ -1,0 +1,154 @@
+"""Deciding when to capture, and keeping the cuts and the placement from one capture to the next."""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from crosslane._lane import Lane
+from crosslane._pipeline.automatic import cuts, errors, state
+from crosslane._pipeline.automatic.modes import Modes
+from crosslane._pipeline.automatic.plan import Plan, PortalInfo, StageInfo
+from crosslane._pipeline.automatic.steps import Steps
+from crosslane._pipeline.automatic.trace import trace
+from crosslane._pipeline.automatic.whole import is_reusable, is_value
+from crosslane._pipeline.automatic.wiring import shapes_of, wire
+from crosslane._pipeline.stages import Cut
+
+_MOST_PLANS = 32
+
+
+class AutomaticStages:
+    """Any module as a stage on each lane."""
+
+    def __init__(
+        self, module: nn.Module, lanes: Sequence[Lane], split_at: Sequence[str] | None
+    ) -> None:
+        self._module = module
+        self._lanes = list(lanes)
+        self._split_at = None if split_at is None else _checked(split_at, module, len(lanes))
+        self._has_warned = False
+        self.recapture()
+
+    def recapture(self) -> None:
+        """Forget the captures, the cuts and the placement."""
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._latest: Plan | None = None
+        self._anchors: cuts.Anchors | None = None
+        self._homes: dict[str, Lane] = {}
+
+    def cut(self, micro_batches: Sequence[tuple[Any, Any]]) -> Cut:
+        """The stages for one call, with a capture for each kind of micro-batch that is new."""
+        _refuse_global_hooks()
+        context = state.fingerprint(self._module), Modes.now(self._lanes[0].device)
+        plans: dict[Hashable, Plan] = {}
+        for arguments in micro_batches:
+            shapes = shapes_of(arguments)
+            if shapes not in plans:
+                plans[shapes] = self._plan((context, _signature(arguments)), arguments)
+        for plan in plans.values():
+            self._place(plan)
+        self._latest = next(iter(plans.values()))
+        return wire(plans, self._lanes)
+
+    def describe(self) -> tuple[list[StageInfo], list[PortalInfo]] | None:
+        """The stages and portals of the latest call's first micro-batch."""
+        return None if self._latest is None else self._latest.describe()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_plans": OrderedDict(), "_latest": None}
+
+    def _plan(self, key: Hashable, arguments: Any) -> Plan:
+        plan = self._plans.pop(key, None) or self._capture(arguments)
+        self._plans[key] = plan
+        if len(self._plans) > _MOST_PLANS:
+            self._plans.popitem(last=False)
+        return plan
+
+    def _capture(self, arguments: Any) -> Plan:
+        _refuse_odd_tensors(self._module)
+        steps = Steps(trace(self._module, arguments, self._lanes[0].device))
+        if self._anchors is not None:
+            chosen = self._anchors.find(steps)
+        else:
+            if self._split_at is None:
+                chosen = cuts.balanced(steps, len(self._lanes))
+            else:
+                chosen = cuts.by_name(steps, self._split_at)
+            self._anchors = cuts.Anchors(steps, chosen)
+        lost = [type(leaf).__name__ for leaf in steps.output.leaves if not is_reusable(leaf)]
+        if lost and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"crosslane.Pipeline: the model's output holds a {lost[0]}, which is no pytree and "
+                "comes back as None",
+                stacklevel=2,
+            )
+        return Plan(steps, chosen, self._lanes)
+
+    def _place(self, plan: Plan) -> None:
+        """A tensor lives with the first stage ever to use it, or with the one that updates it."""
+        for part, lane in zip(plan.parts, self._lanes, strict=True):
+            for node in part.state:
+                slot = plan.steps.state[node]
+                if plan.steps.is_written(node):
+                    self._homes[slot.name] = lane
+                elif not slot.is_registered:
+                    continue
+                state.move(slot.tensor, self._homes.setdefault(slot.name, lane).device)
+
+
+def _checked(split_at: Sequence[str], module: nn.Module, stages: int) -> list[str]:
+    if isinstance(split_at, str) or not all(isinstance(name, str) for name in split_at):
+        raise TypeError("crosslane.Pipeline: split_at must be a list of module names")
+    if len(split_at) != stages - 1:
+        raise ValueError(
+            f"crosslane.Pipeline: split_at makes {len(split_at) + 1} stages but there are "
+            f"{stages} lanes; name the module that begins each stage after the first"
+        )
+    known = {path for path, _ in module.named_modules(remove_duplicate=False)}
+    for name in split_at:
+        if name not in known:
+            raise ValueError(
+                f"crosslane.Pipeline: split_at names {name!r}, which {type(module).__name__} does "
+                "not have; use the names that named_modules() gives"
+            )
+    return list(split_at)
+
+
+def _signature(arguments: Any) -> Hashable:
+    leaves, spec = pytree.tree_flatten(arguments)
+    return str(spec), tuple(map(_leaf_signature, leaves))
+
+
+def _leaf_signature(leaf: Any) -> Hashable:
+    if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
+        return leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad
+    if is_value(leaf):
+        return type(leaf), repr(leaf)
+    kind = "sparse or nested tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
+    raise TypeError(
+        f"crosslane.Pipeline: an input is a {kind}, and a capture cannot tell when that changes; "
+        f"pass dense tensors and plain values in pytrees, or {errors.BY_HAND}"
+    )
+
+
+def _refuse_odd_tensors(module: nn.Module) -> None:
+    for slot in state.slots_of(module):
+        if nn.parameter.is_lazy(slot.tensor):
+            raise ValueError(
+                f"crosslane.Pipeline: {slot.name} is lazy and has no shape yet; run the plain "
+                "model once first"
+            )
+
+
+def _refuse_global_hooks() -> None:
+    if nn.modules.module._has_any_global_hook():
+        raise RuntimeError(
+            "crosslane.Pipeline: a hook is registered for all modules, which a captured graph "
+            f"would leave out; register it on the modules that need it, or {errors.BY_HAND}"
+        )

@@ -1,0 +1,103 @@
+"""The stages and channels of one call, whose micro-batches may each have a plan of their own."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from crosslane._lane import Lane
+from crosslane._pipeline.automatic.plan import Plan
+from crosslane._pipeline.automatic.program import Values, fill
+from crosslane._pipeline.placement import Replicas
+from crosslane._pipeline.stages import CALLER, Channel, Cut
+
+
+def _tensors(arguments: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+
+
+def shapes_of(arguments: Any) -> Hashable:
+    """All that differs between the micro-batches of one call."""
+    return tuple(tensor.shape for tensor in _tensors(arguments))
+
+
+class _Stage:
+    """Each channel between stages carries the plan's number, and then the plan's values."""
+
+    def __init__(
+        self,
+        index: int,
+        lane: Lane,
+        plans: dict[Hashable, Plan],
+        channels: Sequence[Channel],
+        replicas: Replicas,
+    ) -> None:
+        self._index = index
+        self._device = lane.device
+        self._numbers = {shapes: number for number, shapes in enumerate(plans)}
+        self._plans = list(plans.values())
+        self._reads = [channel for channel in channels if index in channel.readers]
+        self._writes = [channel for channel in channels if channel.writer == index]
+        self._bound: list[Values] = []
+
+        holder = nn.Module()
+        whole: dict[nn.Module, nn.Module] = {}
+        for plan in self._plans:
+            part, steps = plan.parts[index], plan.steps
+            bound: Values = {**steps.trace.constants}  # type: ignore[dict-item]
+            for node in part.state:
+                slot = steps.state[node]
+                tensor = slot.tensor
+                is_here = tensor.device == self._device
+                bound[node] = tensor if is_here else replicas.component(tensor, lane)
+                if isinstance(tensor, nn.Parameter):
+                    holder._parameters[slot.name] = bound[node]
+                elif steps.is_written(node):
+                    holder._buffers[slot.name] = bound[node]
+            for module in part.whole:
+                if module not in whole:
+                    whole[module] = replicas.on(module, lane)
+                bound[module] = whole[module]
+            self._bound.append(bound)
+        self.modules: Sequence[nn.Module] = [holder, *whole.values()]
+
+    def __call__(self, arrived: list[Any]) -> list[Any]:
+        number = self._numbers[shapes_of(arrived[0])] if self._index == 0 else arrived[-1][0]
+        plan = self._plans[number]
+        part = plan.parts[self._index]
+        values = dict(self._bound[number])
+        for channel, value in zip(self._reads, arrived, strict=True):
+            if channel.writer == CALLER:
+                values.update(zip(plan.steps.trace.inputs, _tensors(value), strict=True))
+            else:
+                values.update(zip(plan.channels.get(channel, ()), value[1:], strict=True))
+        for node in part.overwritten:
+            values[node] = pytree.tree_map_only(Tensor, Tensor.clone, values[node])
+        part.program.run(values)
+        if self._index + 1 == len(plan.parts):
+            return [fill(plan.steps.output, values, self._device)]
+        return [
+            [number, *(values[node] for node in plan.channels.get(channel, ()))]
+            for channel in self._writes
+        ]
+
+
+def wire(plans: dict[Hashable, Plan], lanes: Sequence[Lane]) -> Cut:
+    """Wire the stages up for one call, with the plan for each of the micro-batches' shapes."""
+    input_readers = {0}.union(*(plan.input_readers for plan in plans.values()))
+    between = {channel for plan in plans.values() for channel in plan.channels}
+    for stage in range(1, len(lanes)):
+        if not any(stage in channel.readers for channel in between):
+            between.add(Channel(stage - 1, (stage,)))
+    for stage in range(len(lanes) - 1):
+        if not any(stage == channel.writer for channel in between):
+            between.add(Channel(stage, (stage + 1,)))
+    channels = [
+        Channel(CALLER, tuple(sorted(input_readers))),
+        *sorted(between),
+        Channel(len(lanes) - 1, (len(lanes),)),
+    ]
+    replicas = Replicas()
+    stages = [_Stage(i, lane, plans, channels, replicas) for i, lane in enumerate(lanes)]
+    return Cut(stages, channels)
