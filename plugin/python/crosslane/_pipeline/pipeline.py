@@ -2,8 +2,8 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from crosslane._lane import Lane, LaneLike, name_of
 from crosslane._native import classes
-from crosslane._pipeline import batch_norm, batches, placement, sequential
-from crosslane._pipeline.call import Call
+from crosslane._pipeline import batch_norm, batches, placement, sequential, summary
+from crosslane._pipeline.call import Call, LossFunction
+from crosslane._pipeline.distributed import DataParallel
 from crosslane._pipeline.model_front import ModelFront
 from crosslane._pipeline.stages import Cut
+from crosslane._pipeline.timeline import Timeline
 
 
 class Pipeline(ModelFront):
@@ -23,11 +25,13 @@ class Pipeline(ModelFront):
     `devices` gives each stage's lane. `balance` gives each stage's number of layers of an
     nn.Sequential. Without it, the first call captures any model and cuts it, before the modules
     named in `split_at` or else where the stages come out even. The pipeline shares the model's
-    layers, so its state dict has the model's keys.
+    layers, so its state dict has the model's keys. With `process_group`, each of its ranks holds a
+    replica, and gradients are averaged over them.
     """
 
     # The compatibility layers replace these.
     _splitter = staticmethod(batches.split_evenly)
+    _join = staticmethod(batches.join)
     _call_layer = staticmethod(sequential.call_with_value)
 
     def __init__(
@@ -41,6 +45,7 @@ class Pipeline(ModelFront):
         checkpoint: str = "except_last",
         deferred_batch_norm: bool = False,
         split_at: Sequence[str] | None = None,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__()
         if type(chunks) is not int or chunks < 1:
@@ -63,21 +68,29 @@ class Pipeline(ModelFront):
         self._has_warned = False
         self._automatic: Any = None
         self._automatic_settings: object = None
+        self._portal_sizes: dict[int, list[int]] = {}
+        self._recorded: list[Any] | None = None
+        self._parallel: DataParallel | None = None
         self._stand_for(module)
         if partitions is None:
             self._automatic_stages()
-        else:
+        if process_group is not None:
+            self._parallel = DataParallel(process_group, module, self.devices[0].device)
+        if partitions is not None:
             placement.place(partitions, self.devices)
 
     @torch._disable_dynamo
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Act as the model does under autograd. The backward pass runs on all lanes too."""
-        parts, _ = batches.split({"args": args, "kwargs": kwargs}, self.chunks, self._splitter)
-        call = Call(self._cut(parts))
+        parts, rows = batches.split({"args": args, "kwargs": kwargs}, self.chunks, self._splitter)
+        cut = self._cut(parts)
+        call = self._call(cut, None)
         inputs = [call.inputs(i, [(part["args"], part["kwargs"])]) for i, part in enumerate(parts)]
         with self._batch_statistics(len(parts)):
-            outputs = self._current_runner().forward(call.model(), inputs)
-        return batches.join([call.output(i, tensors) for i, tensors in enumerate(outputs)])
+            outputs = self._current_runner().forward(self._model_of(call), inputs)
+        if self._parallel is not None:
+            self._parallel.after_backward(outputs, cut, sum(rows))
+        return self._join([call.output(i, tensors) for i, tensors in enumerate(outputs)])
 
     @torch._disable_dynamo
     def train_step(
@@ -99,16 +112,17 @@ class Pipeline(ModelFront):
         """
         named = {"args": args, "kwargs": dict(**kwargs, **(model_kwargs or {})), "target": target}
         parts, rows = batches.split(named, self.chunks, self._splitter)
-        weights = rows if weight_fn is None else [weight_fn(part["target"]) for part in parts]
-        call = Call(self._cut(parts), (lambda out, _: loss_fn(out)) if target is None else loss_fn)
+        counts = rows if weight_fn is None else [weight_fn(part["target"]) for part in parts]
+        weights = [float(one) for one in counts]
+        cut = self._cut(parts)
+        call = self._call(cut, (lambda out, _: loss_fn(out)) if target is None else loss_fn)
         inputs = [
             call.inputs(i, [(part["args"], part["kwargs"]), part["target"]])
             for i, part in enumerate(parts)
         ]
-        with self._batch_statistics(len(parts)):
-            loss = self._current_runner().train_step(
-                call.model(), inputs, [float(one) for one in weights], self._scale(loss_scale)
-            )
+        runner, scale = self._current_runner(), self._scale(loss_scale)
+        with self._averaging(cut, sum(weights)), self._batch_statistics(len(parts)):
+            loss = runner.train_step(self._model_of(call), inputs, weights, scale)
         return (loss, [call.extras.get(i) for i in range(len(parts))]) if call.extras else loss
 
     def recapture(self) -> None:
@@ -116,17 +130,74 @@ class Pipeline(ModelFront):
         if self.balance is None:
             self._automatic_stages().recapture()
 
+    @contextmanager
+    def record(self) -> Iterator[Timeline]:
+        """Time every task of the calls in the block. Each lane then waits for its device's work."""
+        if self._recorded is not None:
+            raise RuntimeError("crosslane.Pipeline.record: this pipeline is already recording")
+        timeline, models = Timeline(), list[Any]()
+        self._recorded = models
+        try:
+            yield timeline
+        finally:
+            self._recorded = None
+            lanes = [Lane(lane).name for lane in self.devices]
+            calls = [model.spans() for model in models]
+            timeline._fill(calls, lanes, self._summary() or ([], []))
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Keep the gradients of the calls in the block on this rank, until the next call outside it."""
+        with nullcontext() if self._parallel is None else self._parallel.no_sync():
+            yield
+
+    def __repr__(self) -> str:
+        found = self._summary()
+        lanes = [Lane(lane) for lane in self.devices]
+        rows = ["not cut into stages yet"] if found is None else summary.lines(found, lanes)
+        return "\n  ".join([f"{type(self).__name__}(", self.extra_repr(), *rows]) + "\n)"
+
     def extra_repr(self) -> str:
         """The settings, for `print`."""
-        lanes = [lane.name for lane in self.devices]
+        lanes = [name_of(lane) for lane in self.devices]
+        cuts = f"split_at={self.split_at}" if self.balance is None else f"balance={self.balance}"
         return (
-            f"balance={self.balance}, devices={lanes}, chunks={self.chunks}, "
+            f"{cuts}, devices={lanes}, chunks={self.chunks}, "
             f"schedule={self.schedule!r}, checkpoint={self.checkpoint!r}"
         )
 
     def __getstate__(self) -> dict[str, Any]:
         made_on_demand = ("_runner", "_runner_settings", "_automatic", "_automatic_settings")
-        return {**super().__getstate__(), **dict.fromkeys(made_on_demand)}
+        return {**super().__getstate__(), **dict.fromkeys(made_on_demand), "_recorded": None}
+
+    def _summary(self) -> summary.Summary | None:
+        if self.balance is None:
+            return self._automatic_stages().describe()
+        try:
+            with torch.no_grad():
+                cut = self._cut([])
+        except (TypeError, ValueError):
+            return None  # The model no longer fits the balance, as the next call will say.
+        return summary.of_sequential(self.module, cut, self._portal_sizes)
+
+    def _call(self, cut: Cut, loss_fn: LossFunction | None) -> Call:
+        call = summary.MeasuredCall(cut, loss_fn)
+        call.sizes = self._portal_sizes
+        if self._parallel is not None:
+            call.gradients_ready = self._parallel.gradients_ready
+        return call
+
+    def _model_of(self, call: Call) -> Any:
+        model = call.model()
+        if self._recorded is not None:
+            model.record()
+            self._recorded.append(model)
+        return model
+
+    def _averaging(self, cut: Cut, weight: float) -> AbstractContextManager[None]:
+        if self._parallel is None or not torch.is_grad_enabled():
+            return nullcontext()
+        return self._parallel.step(cut, weight)
 
     def _cut(self, parts: list[Any]) -> Cut:
         self._stand_for(self.module)  # Deleting a layer gives an nn.Sequential a new table.

@@ -1,0 +1,286 @@
+"""What each of two ranks runs. Every scenario compares with one process on the joined batch."""
+
+import copy
+import json
+import os
+import pickle
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss
+from torch.testing import assert_close
+
+import crosslane as cl
+from crosslane._pipeline import ranks
+
+SCENARIOS = {}
+LANES = ["cpu:0", "cpu:1"]
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def mlp(middle=torch.tanh):
+    return nn.Sequential(nn.Linear(4, 4), Apply(middle), nn.Linear(4, 4), nn.Linear(4, 4))
+
+
+def twins(make=mlp, balance=(2, 2), **settings):
+    """A pipeline whose model starts differently on each rank, and the first rank's model."""
+    torch.manual_seed(0)
+    plain = make()
+    torch.manual_seed(dist.get_rank())
+    settings = {"devices": LANES, "chunks": 2, "process_group": dist.group.WORLD, **settings}
+    pipe = cl.Pipeline(make(), balance, **settings)
+    torch.manual_seed(2)
+    return pipe, plain
+
+
+def own(batch):
+    return batch[:3] if dist.get_rank() == 0 else batch[3:]
+
+
+def step(pipe, plain, by_backward=False):
+    x, y = torch.randn(8, 4), torch.randn(8, 4)
+    mse_loss(plain(x), y).backward()
+    if by_backward:
+        mse_loss(pipe(own(x)), own(y)).backward()
+    else:
+        pipe.train_step(own(x), target=own(y), loss_fn=mse_loss)
+
+
+def assert_same_grads(pipe, plain):
+    assert_close([one.grad for one in pipe.parameters()], [one.grad for one in plain.parameters()])
+
+
+@scenario
+def state_starts_equal():
+    def make():
+        model = mlp()
+        model.register_buffer("mask", torch.rand(3, 5).t() > 0.5)
+        model[2].register_buffer("count", torch.randint(1000, ()))
+        return model
+
+    pipe, plain = twins(make)
+    assert_close(pipe.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@scenario
+def training_equals_one_process():
+    for by_backward in (False, True):
+        pipe, plain = twins()
+        optimizer = torch.optim.SGD([*pipe.parameters(), *plain.parameters()], lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            step(pipe, plain, by_backward)
+            step(pipe, plain, by_backward)
+            assert_same_grads(pipe, plain)
+            optimizer.step()
+
+
+@scenario
+def automatic_stages():
+    def make():
+        return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+
+    pipe, plain = twins(make, None)
+    for by_backward in (False, True):
+        step(pipe, plain, by_backward)
+        assert_same_grads(pipe, plain)
+
+
+@scenario
+def stages_may_differ_between_ranks():
+    pipe, plain = twins(balance=(1, 3) if dist.get_rank() else (3, 1))
+    step(pipe, plain)
+    assert_same_grads(pipe, plain)
+
+
+@scenario
+def ranks_count_by_weight_fn():
+    for targets in ([0, -100, 1, 2, 3, -100, 0, 1], [-100] * 3 + [0, 1, 2, 3, 0]):
+        pipe, plain = twins()
+        x, y = torch.randn(8, 4), torch.tensor(targets)
+        cross_entropy(plain(x), y).backward()
+        pipe.train_step(
+            own(x), target=own(y), loss_fn=cross_entropy, weight_fn=lambda y: (y >= 0).sum()
+        )
+        assert_same_grads(pipe, plain)
+
+
+@scenario
+def buckets_go_once_and_as_each_stage_ends():
+    events = []
+
+    def note_backward(x):
+        x.register_hook(lambda _: events.append("backward"))
+        return x
+
+    def all_reduce(tensor, **settings):
+        if tensor.dtype == torch.float32:
+            events.append(tensor.numel())
+        return dist.distributed_c10d.all_reduce(tensor, **settings)
+
+    for by_backward in (False, True):
+        pipe, plain = twins(checkpoint="never", chunks=1)
+        pipe.module[1].function = lambda x: note_backward(x.tanh())
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(dist, "all_reduce", all_reduce)
+            patch.setattr(ranks, "_BUCKET_BYTES", 80)
+            step(pipe, plain, by_backward)
+            with pipe.no_sync():
+                step(pipe, plain, by_backward)
+        assert events == [20, 20, "backward", 20, "backward"], events
+        events.clear()
+
+
+@scenario
+def tied_weights_and_hooks():
+    def make():
+        model = mlp()
+        model[3].weight = model[0].weight
+        model[2].weight.register_hook(lambda grad: grad * 2)
+        model[2].bias.register_hook(lambda grad: grad.mul_(3))
+        model[0].bias.requires_grad_(False)
+        return model
+
+    for by_backward in (False, True):
+        pipe, plain = twins(make)
+        step(pipe, plain, by_backward)
+        assert_same_grads(pipe, plain)
+
+
+@scenario
+def two_calls_and_a_penalty_in_one_graph():
+    pipe, plain = twins()
+    first, second = torch.randn(2, 8, 4)
+    for model, rows in ((pipe, own), (plain, lambda batch: batch)):
+        outputs = torch.cat([model(rows(first)), model(rows(second))])
+        (outputs.square().mean() + next(model.parameters()).square().sum()).backward()
+    assert_same_grads(pipe, plain)
+
+
+class Sometimes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rarely, self.never = nn.Parameter(torch.randn(4)), nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        marked = x[:, :1] > 0
+        return x + marked * self.rarely if marked.any() else x
+
+
+@scenario
+def parameters_unused_on_a_rank():
+    pipe, plain = twins(lambda: nn.Sequential(Sometimes(), nn.Linear(4, 4)), (1, 1))
+    x = torch.rand(8, 4)
+    x[3:] *= -1
+    for _ in range(2):
+        plain(x).square().mean().backward()
+        pipe.train_step(own(x), loss_fn=lambda out: out.square().mean())
+        assert_same_grads(pipe, plain)
+
+
+@scenario
+def sparse_gradients_stay_sparse():
+    def make():
+        return nn.Sequential(nn.Embedding(20, 4, sparse=True), nn.Linear(4, 4))
+
+    pipe, plain = twins(make, (1, 1))
+    x = torch.randint(20, (8,))
+    plain(x).mean().backward()
+    pipe.train_step(own(x), loss_fn=torch.mean)
+    assert pipe.module[0].weight.grad.is_sparse
+    assert_close(pipe.module[0].weight.grad.to_dense(), plain[0].weight.grad.to_dense())
+
+
+@scenario
+def no_sync_defers_the_average():
+    for by_backward in (False, True):
+        pipe, plain = twins()
+        with pipe.no_sync():
+            step(pipe, plain, by_backward)
+        assert not torch.allclose(pipe.module[0].bias.grad, plain[0].bias.grad)
+        step(pipe, plain, by_backward)
+        assert_same_grads(pipe, plain)
+
+
+@scenario
+def one_rank_may_evaluate_alone():
+    pipe, plain = twins()
+    if dist.get_rank() == 0:
+        x = torch.randn(4, 4)
+        assert_close(copy.deepcopy(pipe)(x), plain(x))
+        with torch.no_grad():
+            assert_close(pipe.train_step(x, loss_fn=torch.mean), plain(x).mean())
+    with pytest.raises(TypeError, match="state_dict"):
+        pickle.dumps(pipe)
+
+
+@scenario
+def an_error_on_one_rank_reaches_the_other():
+    pipe, plain = twins()
+    error, says = (KeyError, "lost") if dist.get_rank() else (RuntimeError, "failed on rank 1")
+    with pytest.raises(error, match=says):
+        pipe.train_step(
+            torch.ones(4, 4), loss_fn=lambda out: {}["lost"] if dist.get_rank() else out.mean()
+        )
+    pipe.zero_grad()
+    step(pipe, plain)
+    assert_same_grads(pipe, plain)
+
+
+@scenario
+def models_that_differ_are_refused():
+    with pytest.raises(ValueError, match="differ between ranks"):
+        twins(lambda: nn.Sequential(nn.Linear(4, 4 + dist.get_rank())), (1,))
+    pipe, plain = twins()
+    pipe.module[0].requires_grad_(dist.get_rank() == 0)
+    with pytest.raises(RuntimeError, match="differ between ranks"):
+        step(pipe, plain)
+
+
+@scenario
+def a_dead_rank_is_an_error():
+    pipe, plain = twins()
+    if dist.get_rank() == 1:
+        pipe.train_step(torch.ones(4, 4), loss_fn=lambda _: os._exit(0))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="a rank has died"):
+            step(pipe, plain)
+
+
+def main(rank, folder):
+    dist.init_process_group(
+        "gloo", (folder / "store").as_uri(), timedelta(seconds=120), world_size=2, rank=rank
+    )
+    failures = {}
+    for name, function in SCENARIOS.items():
+        try:
+            function()
+            failures[name] = ""
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+        (folder / f"{rank}.json").write_text(json.dumps(failures))
+        if failures[name]:
+            break  # The ranks may be out of step.
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))

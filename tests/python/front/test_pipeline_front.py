@@ -1,0 +1,95 @@
+"""A pipeline stands in for its model: the same names, the same state, and its own settings."""
+
+import copy
+import pickle
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import crosslane as cl
+
+CLASHES = ["module", "devices", "chunks", "balance", "record", "train_step", "_runner"]
+
+
+def clashing():
+    return nn.Sequential(OrderedDict((name, nn.Linear(2, 2)) for name in CLASHES))
+
+
+def test_children_may_be_named_like_the_settings():
+    model, x = clashing(), torch.randn(4, 2)
+    pipe = cl.Pipeline(model, [3, 4])
+    pipe.chunks, pipe.schedule = 2, "gpipe"
+    assert_close(pipe(x), model(x))
+    assert_close(pipe.train_step(x, loss_fn=torch.mean), model(x).mean())
+    assert pipe.module is model and pipe.chunks == 2
+    assert pipe.get_submodule("module") is model[0]
+    assert pipe.get_parameter("chunks.bias") is model[2].bias
+    assert list(dict(pipe.named_parameters())) == list(dict(model.named_parameters()))
+    for clone in (copy.deepcopy(pipe), pickle.loads(pickle.dumps(pipe))):
+        assert_close(clone(x), model(x))
+
+
+class Counted(nn.Sequential):
+    steps = 0
+
+    def get_extra_state(self):
+        return self.steps
+
+    def set_extra_state(self, state):
+        self.steps = state
+
+
+def counted():
+    model = Counted(nn.Linear(2, 2), nn.Linear(2, 2))
+    model.register_buffer("schedule", torch.randn(1))
+    model.register_buffer("scratch", torch.ones(1), persistent=False)
+    model.register_state_dict_post_hook(
+        lambda module, state, prefix, _: state.update({f"{prefix}tag": module.steps})
+    )
+    model.register_load_state_dict_pre_hook(lambda _, state, prefix, *__: state.pop(f"{prefix}tag"))
+    model.loads = []
+    model.register_load_state_dict_post_hook(lambda *_: model.loads.append(1))
+    return model
+
+
+@pytest.mark.parametrize("wrap", [lambda module: module, nn.Sequential], ids=["alone", "nested"])
+def test_state_includes_the_hooks_and_extra_state_of_the_root(wrap):
+    source, target = counted(), counted()
+    source.steps = 7
+    state = wrap(cl.Pipeline(source, [1, 1])).state_dict()
+    assert_close(state, wrap(source).state_dict())
+    wrap(cl.Pipeline(target, [1, 1])).load_state_dict(state)
+    assert_close(target.state_dict(), source.state_dict(), check_device=False)
+    assert (target.steps, target.loads) == (7, [1])
+
+
+def test_conversions_and_modes_reach_the_model():
+    model = counted()
+    pipe = cl.Pipeline(model, [1, 1]).double().eval()
+    assert model.schedule.dtype == model[0].weight.dtype == torch.double
+    assert not model.training and not pipe.training
+
+
+def test_the_batch_norm_warning_points_at_the_caller():
+    for call in (lambda pipe, x: pipe(x), lambda pipe, x: pipe.train_step(x, loss_fn=torch.mean)):
+        pipe = cl.Pipeline(nn.Sequential(nn.BatchNorm1d(2)), [1], chunks=2)
+        with pytest.warns(UserWarning, match="BatchNorm") as caught:
+            call(pipe, torch.randn(4, 2))
+        assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("module", "settings", "error", "says"),
+    [
+        (clashing(), {"balance": [3, 4], "split_at": ["chunks"]}, ValueError, "give only one"),
+        (clashing(), {"split_at": "chunks"}, TypeError, "one string"),
+        (torch.relu, {}, TypeError, "not an nn.Module"),
+        (clashing(), {"balance": [7], "process_group": "world"}, TypeError, "process_group is"),
+    ],
+)
+def test_bad_settings_are_refused(module, settings, error, says):
+    with pytest.raises(error, match=says):
+        cl.Pipeline(module, **settings)
