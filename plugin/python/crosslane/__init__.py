@@ -1,5 +1,6 @@
 """Train one model across several devices, or groups of CPU cores, from one process."""
 
+from crosslane._balance import balance_by_size, balance_by_time
 from crosslane._dependency import fork, join
 from crosslane._input_buffer import InputBuffer, accumulate, fan_out
 from crosslane._lane import Lane, copy, on_lane, wait
@@ -22,6 +23,8 @@ __all__ = [
     "Pipeline",
     "Portal",
     "accumulate",
+    "balance_by_size",
+    "balance_by_time",
     "capture_optimizer",
     "cmake_prefix_path",
     "copy",
