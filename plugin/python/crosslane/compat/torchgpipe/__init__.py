@@ -1,0 +1,7 @@
+"""torchgpipe's interface: change the import, and nothing else."""
+
+from crosslane._pipeline.call import is_checkpointing, is_recomputing
+from crosslane.compat.torchgpipe import balance, skip
+from crosslane.compat.torchgpipe._gpipe import GPipe
+
+__all__ = ["GPipe", "balance", "is_checkpointing", "is_recomputing", "skip"]
