@@ -31,7 +31,7 @@ def _test(arguments: list[str]) -> None:
         allow_abbrev=False,
     )
     _, pytest_arguments = parser.parse_known_args(arguments)
-    testing.run_suites(workspace.local(), pytest_arguments)
+    testing.run_suites(workspace.local("models"), pytest_arguments)
 
 
 def _lint(arguments: list[str]) -> None:
@@ -53,7 +53,7 @@ def _demo(arguments: list[str]) -> None:
 
 def _bench(arguments: list[str]) -> None:
     """Measure crosslane against its peers: [name ...]."""
-    space = workspace.local("peers")
+    space = workspace.local("peers", "models")
     space.build()
     space.run_python("-m", "benchmarks", *arguments)
 

@@ -1,8 +1,7 @@
 """Cutting any model into stages.
 
-trace ──► steps ──► cuts ──► plan ──► a Cut for the runner
-  │         │        │
-watch     whole    cost, effects
+A model goes through trace, steps, cuts and plan once for each capture, and through wiring on each
+call. The stages module drives these, and captures knows when an earlier plan will do.
 """
 
 from crosslane._pipeline.automatic.plan import PortalInfo, StageInfo

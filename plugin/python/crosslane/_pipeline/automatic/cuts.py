@@ -42,9 +42,20 @@ def barriers(steps: Steps) -> dict[int, str]:
             reach = max(reach, last_read)
 
     uses: dict[fx.Node, list[int]] = defaultdict(list)
+    first_changes: dict[str, int] = {}
     for index, step in enumerate(steps.all):
+        for path in step.changed_modules:
+            reason = f"{path} changes its attributes, and is called on both sides of it"
+            forbid(first_changes.setdefault(path, index), index, reason)
         for node in step.reads:
             uses[node].append(index)
+        if step.node is not None and "as_strided" in str(step.node.target):
+            shared = memory_of(step.reads[0])
+            made = min(
+                (span[0] for one, span in lifetimes.items() if memory_of(one) & shared),
+                default=index,
+            )
+            forbid(made, index, "a copy would change the strides that as_strided relies on")
         for node in step.hooked:
             if node in lifetimes:
                 forbid(lifetimes[node][0], index, "a hook would see only part of a gradient")

@@ -37,6 +37,16 @@ def written_by(node: fx.Node) -> set[int]:
     return written
 
 
+def returned_argument(node: fx.Node) -> fx.Node | None:
+    """The tensor that an in-place op writes to and returns."""
+    if not isinstance(node.target, torch._ops.OpOverload) or not node.args:
+        return None
+    schema, first = node.target._schema, node.args[0]
+    aliases = [one.alias_info for one in (schema.arguments[0], *schema.returns)]
+    is_in_place = len(aliases) == 2 and all(one and one.is_write for one in aliases)
+    return first if is_in_place and isinstance(first, fx.Node) else None
+
+
 def matters_if_unused(node: fx.Node) -> bool:
     """Whether an op does more than make its result and write to its arguments."""
     target = node.target

@@ -24,7 +24,7 @@ def first_user_line(frames: Iterable[tuple[FrameType, int]]) -> Line:
     for frame, number in frames:
         path = frame.f_code.co_filename
         is_standard = path.startswith(_STANDARD) and "-packages" not in path
-        if not path.startswith(_LIBRARIES) and not is_standard:
+        if not path.startswith((*_LIBRARIES, "<eval", "<frozen")) and not is_standard:
             return path, number
     return None
 

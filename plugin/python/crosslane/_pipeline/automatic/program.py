@@ -79,6 +79,8 @@ def _op(steps: Steps, node: fx.Node, device: torch.device) -> Callable[[Values],
     if target is torch.ops.aten.view.default and not steps.is_written(node):
         # A real kernel, or a copy between devices, may give other strides than the fakes had.
         target = torch.ops.aten.reshape.default
+    elif target is torch.ops.higher_order.cond:
+        target = _branch
     args: Any = fx.node.map_aggregate(node.args, lambda one: _on(device, one))
     kwargs: Any = fx.node.map_aggregate(node.kwargs, lambda one: _on(device, one))
 
@@ -89,6 +91,10 @@ def _op(steps: Steps, node: fx.Node, device: torch.device) -> Callable[[Values],
         )
 
     return run
+
+
+def _branch(condition: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:
+    return (if_true if condition else if_false)(*operands)
 
 
 def _resolve(argument: Any, values: Values) -> Any:

@@ -2,10 +2,12 @@
 
 import functools
 import inspect
+from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
 from torch import nn
 
+_CONTAINERS = (list, dict, set, OrderedDict, defaultdict, deque)
 _PLAIN = (bool, int, float, str)
 
 
@@ -39,15 +41,14 @@ class Snapshot:
         for live, saved, _ in self._saved.values():
             if _differs(live, saved):
                 live.clear()
-                (live.extend if isinstance(live, list) else live.update)(saved)
+                (live.extend if isinstance(live, (list, deque)) else live.update)(saved)
         for cell, value in self._cells:
             cell.cell_contents = value
 
     def _save(self, value: Any, owner: nn.Module | None) -> None:
-        # A mapping that overrides clear or update, as a frozen one does, is left alone.
-        if isinstance(value, (list, set)) or type(value).__module__ in ("builtins", "collections"):
-            if isinstance(value, (list, dict, set)) and id(value) not in self._saved:
-                self._saved[id(value)] = value, value.copy(), owner
+        # A subclass may refuse to be cleared, as a frozen configuration does.
+        if type(value) in _CONTAINERS and id(value) not in self._saved:
+            self._saved[id(value)] = value, value.copy(), owner
 
     def _save_attributes(self, holder: Any, owner: nn.Module | None) -> None:
         attributes = getattr(holder, "__dict__", {})

@@ -1,25 +1,23 @@
 """Deciding when to capture, and keeping the cuts and the placement from one capture to the next."""
 
 import warnings
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+from torch import nn
 
 from crosslane._lane import Lane
 from crosslane._pipeline.automatic import cuts, errors, state
+from crosslane._pipeline.automatic.captures import Captures
 from crosslane._pipeline.automatic.modes import Modes
 from crosslane._pipeline.automatic.plan import Plan, PortalInfo, StageInfo
+from crosslane._pipeline.automatic.sizes import Dimension, Shapes, shapes_of
 from crosslane._pipeline.automatic.steps import Steps
 from crosslane._pipeline.automatic.trace import trace
-from crosslane._pipeline.automatic.whole import is_reusable, is_value
-from crosslane._pipeline.automatic.wiring import shapes_of, wire
+from crosslane._pipeline.automatic.whole import is_reusable
+from crosslane._pipeline.automatic.wiring import SizedPlan, wire
 from crosslane._pipeline.stages import Cut
-
-_MOST_PLANS = 32
 
 
 class AutomaticStages:
@@ -36,7 +34,7 @@ class AutomaticStages:
 
     def recapture(self) -> None:
         """Forget the captures, the cuts and the placement."""
-        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._captures = Captures()
         self._latest: Plan | None = None
         self._anchors: cuts.Anchors | None = None
         self._homes: dict[str, Lane] = {}
@@ -44,15 +42,17 @@ class AutomaticStages:
     def cut(self, micro_batches: Sequence[tuple[Any, Any]]) -> Cut:
         """The stages for one call, with a capture for each kind of micro-batch that is new."""
         _refuse_global_hooks()
-        context = state.fingerprint(self._module), Modes.now(self._lanes[0].device)
-        plans: dict[Hashable, Plan] = {}
+        _refuse_lazy_tensors(self._module)
+        modes = Modes.now(self._lanes[0].device), torch.get_default_dtype()
+        context = state.fingerprint(self._module), modes
+        plans: dict[Shapes, SizedPlan] = {}
         for arguments in micro_batches:
             shapes = shapes_of(arguments)
             if shapes not in plans:
-                plans[shapes] = self._plan((context, _signature(arguments)), arguments)
-        for plan in plans.values():
+                plans[shapes] = self._captures.plan_for(context, arguments, self._capture)
+        for plan, _ in plans.values():
             self._place(plan)
-        self._latest = next(iter(plans.values()))
+        self._latest = next(iter(plans.values())).plan
         return wire(plans, self._lanes)
 
     def describe(self) -> tuple[list[StageInfo], list[PortalInfo]] | None:
@@ -60,18 +60,10 @@ class AutomaticStages:
         return None if self._latest is None else self._latest.describe()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_plans": OrderedDict(), "_latest": None}
+        return {**self.__dict__, "_captures": Captures(), "_latest": None}
 
-    def _plan(self, key: Hashable, arguments: Any) -> Plan:
-        plan = self._plans.pop(key, None) or self._capture(arguments)
-        self._plans[key] = plan
-        if len(self._plans) > _MOST_PLANS:
-            self._plans.popitem(last=False)
-        return plan
-
-    def _capture(self, arguments: Any) -> Plan:
-        _refuse_odd_tensors(self._module)
-        steps = Steps(trace(self._module, arguments, self._lanes[0].device))
+    def _capture(self, arguments: Any, groups: list[list[Dimension]]) -> Plan:
+        steps = Steps(trace(self._module, arguments, self._lanes[0].device, groups))
         if self._anchors is not None:
             chosen = self._anchors.find(steps)
         else:
@@ -81,7 +73,7 @@ class AutomaticStages:
                 chosen = cuts.by_name(steps, self._split_at)
             self._anchors = cuts.Anchors(steps, chosen)
         lost = [type(leaf).__name__ for leaf in steps.output.leaves if not is_reusable(leaf)]
-        if lost and not self._has_warned:
+        if lost and not groups and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 f"crosslane.Pipeline: the model's output holds a {lost[0]}, which is no pytree and "
@@ -120,24 +112,7 @@ def _checked(split_at: Sequence[str], module: nn.Module, stages: int) -> list[st
     return list(split_at)
 
 
-def _signature(arguments: Any) -> Hashable:
-    leaves, spec = pytree.tree_flatten(arguments)
-    return str(spec), tuple(map(_leaf_signature, leaves))
-
-
-def _leaf_signature(leaf: Any) -> Hashable:
-    if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
-        return leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad
-    if is_value(leaf):
-        return type(leaf), repr(leaf)
-    kind = "sparse or nested tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
-    raise TypeError(
-        f"crosslane.Pipeline: an input is a {kind}, and a capture cannot tell when that changes; "
-        f"pass dense tensors and plain values in pytrees, or {errors.BY_HAND}"
-    )
-
-
-def _refuse_odd_tensors(module: nn.Module) -> None:
+def _refuse_lazy_tensors(module: nn.Module) -> None:
     for slot in state.slots_of(module):
         if nn.parameter.is_lazy(slot.tensor):
             raise ValueError(

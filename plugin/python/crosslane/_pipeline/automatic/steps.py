@@ -1,7 +1,6 @@
 """A trace as a list of steps, each an op or a whole module, between which cuts may fall."""
 
 import bisect
-import itertools
 from dataclasses import dataclass, field
 
 import torch
@@ -11,8 +10,8 @@ from crosslane._pipeline.automatic import effects, errors
 from crosslane._pipeline.automatic.cost import cost_of
 from crosslane._pipeline.automatic.modes import Modes
 from crosslane._pipeline.automatic.state import Slot
-from crosslane._pipeline.automatic.trace import ModuleCall, Op, Trace
-from crosslane._pipeline.automatic.whole import whole_calls
+from crosslane._pipeline.automatic.trace import ModuleCall, Trace
+from crosslane._pipeline.automatic.whole import is_inside, state_of, whole_calls
 
 # Each step has its own modes, and a tensor's device is the stage's to choose.
 _LEFT_OUT = (
@@ -37,6 +36,7 @@ class Step:
     writes: set[int]
     cost: int
     hooked: list[fx.Node] = field(default_factory=list)
+    changed_modules: list[str] = field(default_factory=list)
 
 
 class Steps:
@@ -93,13 +93,13 @@ def _collapse(trace: Trace) -> list[Step]:
     steps: list[Step] = []
     done = 0
     for call in whole_calls(trace):
-        steps += _op_steps(trace.ops, done, call.start)
+        steps += _op_steps(trace, done, call.start)
         steps.append(_whole_step(trace, call))
         done = call.end
-    return steps + _op_steps(trace.ops, done, len(trace.ops))
+    return steps + _op_steps(trace, done, len(trace.ops))
 
 
-def _op_steps(ops: list[Op], start: int, end: int) -> list[Step]:
+def _op_steps(trace: Trace, start: int, end: int) -> list[Step]:
     return [
         Step(
             *(node, call, position, modes, line),
@@ -108,28 +108,28 @@ def _op_steps(ops: list[Op], start: int, end: int) -> list[Step]:
             writes=effects.written_by(node),
             cost=cost_of(node),
         )
-        for position, (node, call, modes, line) in enumerate(ops[start:end], start)
-        if node.target not in _LEFT_OUT
+        for position, (node, call, modes, line) in enumerate(trace.ops[start:end], start)
+        if node.target not in _LEFT_OUT and node not in trace.open_sizes
     ]
 
 
 def _whole_step(trace: Trace, call: ModuleCall) -> Step:
-    inner = _op_steps(trace.ops, call.start, call.end)
-    state = [node for step in inner for node in step.reads if node in trace.state]
-    inside = itertools.takewhile(
-        lambda other: other.start <= call.end, trace.calls[trace.calls.index(call) :]
-    )
+    inner = _op_steps(trace, call.start, call.end)
+    inside = [other for other in trace.calls if other is call or is_inside(other, [call])]
     return Step(
         *(None, call, call.start, call.modes, call.line),
-        reads=list(dict.fromkeys([*call.arguments.nodes(), *state])),
+        reads=list(dict.fromkeys([*call.arguments.nodes(), *state_of(trace, call)])),
         makes=[
             node
             for node in call.output.nodes()
-            if node not in trace.state and node not in trace.constants
+            if node not in trace.state
+            and node not in trace.constants
+            and node not in trace.open_sizes
         ],
         writes={memory for step in inner for memory in step.writes},
         cost=sum(step.cost for step in inner),
         hooked=[node for other in inside for node in other.hooked],
+        changed_modules=[other.path for other in inside if other.changes_itself],
     )
 
 

@@ -1,10 +1,11 @@
 """Running a model on fake tensors under torch.export, and noting which module made each op."""
 
 import random
+import sys
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
-from crosslane._pipeline.automatic import errors
+from crosslane._pipeline.automatic import errors, sizes
+from crosslane._pipeline.automatic.effects import returned_argument
 from crosslane._pipeline.automatic.modes import Modes
 from crosslane._pipeline.automatic.snapshot import Snapshot
 from crosslane._pipeline.automatic.state import Slot, has_hooks, slots_of
@@ -50,6 +52,7 @@ class ModuleCall:
     end: int = 0
     output: Flat = field(init=False)
     changes_arguments: bool = False
+    changes_itself: bool = False
     needs_python: tuple[str, errors.Line] | None = None
     hooked: list[fx.Node] = field(default_factory=list)
 
@@ -68,10 +71,12 @@ class Trace:
     """A forward pass. The first call is the model's own."""
 
     modes: Modes
+    open_sizes: sizes.OpenSizes = field(init=False)
     ops: list[Op] = field(default_factory=list)
     calls: list[ModuleCall] = field(default_factory=list)
     inputs: list[fx.Node] = field(default_factory=list)
     state: dict[fx.Node, Slot] = field(default_factory=dict)
+    nodes_of_state: dict[int, fx.Node] = field(default_factory=dict)
     constants: dict[fx.Node, Any] = field(default_factory=dict)
     reassigned: set[fx.Node] = field(default_factory=set)
 
@@ -91,21 +96,33 @@ class _Recorder:
         self._fakes: dict[int, Tensor] = {}
         self._tracer: Any = None
 
-    def record(self, arguments: Any) -> None:
+    def record(
+        self, arguments: Any, groups: list[list[sizes.Dimension]], open_sizes: Sequence[Any]
+    ) -> None:
         from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
         self._tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
         swapped = self._swap_in_fakes()
-        args, kwargs = pytree.tree_map_only(Tensor, self._fake_like, arguments)
+        shapes = sizes.shapes_of(arguments)
+        opened = iter(sizes.with_sizes(shapes, groups, open_sizes))
+        args, kwargs = pytree.tree_map_only(
+            Tensor, lambda real: self._fake_like(real, next(opened)), arguments
+        )
         self.trace.inputs = self._flatten((args, kwargs)).nodes()
+        for child in self._model.modules():
+            # It would read its count of batches. As it stays whole, no graph has this value.
+            if isinstance(child, _BatchNorm) and child is not self._model:
+                child.momentum = 0.1
         snapshot = Snapshot(self._model)
         self._note_each_op()
         with torch.device(self._device), watching(self._model, self):
             self._model(*args, **kwargs)
 
+        self.trace.open_sizes = sizes.OpenSizes(groups, open_sizes, shapes, self._tracer.graph)
         changed = {id(module) for module in snapshot.changed_modules()}
         for call in self.trace.calls:
-            if id(call.module) in changed and call.needs_python is None:
+            call.changes_itself = id(call.module) in changed
+            if call.changes_itself and call.needs_python is None:
                 call.needs_python = "changes its attributes as it runs", None
         self.trace.reassigned = {
             node for slot, fake, node in swapped if slot.table.get(slot.key) is not fake
@@ -157,16 +174,18 @@ class _Recorder:
         for slot in slots_of(self._model):
             real = slot.tensor
             if id(real) not in self._fakes:
-                self._fakes[id(real)] = self._fake_like(real)
+                self._fakes[id(real)] = self._fake_like(real, real.shape)
             fake = slot.table[slot.key] = self._fakes[id(real)]
             fake._is_param = isinstance(real, nn.Parameter)  # type: ignore[attr-defined]
             node = self._node_of(fake)
             self.trace.state.setdefault(node, slot)
+            self.trace.nodes_of_state[id(real)] = node
             swapped.append((slot, fake, node))
         return swapped
 
-    def _fake_like(self, real: Tensor) -> Tensor:
-        fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=self._device)
+    def _fake_like(self, real: Tensor, shape: Sequence[Any]) -> Tensor:
+        order = real.dim_order() if real.layout == torch.strided else range(real.dim())
+        fake = torch.empty_permuted(shape, list(order), dtype=real.dtype, device=self._device)
         fake.requires_grad = real.requires_grad
         # A copy is no leaf, so the model may write to it as it may to the real one.
         return fake if real.is_leaf else fake.clone()
@@ -182,6 +201,9 @@ class _Recorder:
                     value = getattr(value, name)
                 self.trace.constants[node] = value
             elif self._running is not None:
+                for source in node.all_input_nodes:
+                    if original := returned_argument(source):
+                        node.replace_input_with(source, original)
                 modes = Modes.now(self._device)
                 self.trace.ops.append(Op(node, self._running, modes, errors.current_line()))
             return node
@@ -192,44 +214,59 @@ class _Recorder:
         if not isinstance(value, _TRACED):
             return value
         proxy = self._tracer.unwrap_proxy(self._fakes.get(id(value), value))
-        return proxy.node if isinstance(proxy, fx.Proxy) else self._tracer.create_arg(proxy)
+        node = proxy.node if isinstance(proxy, fx.Proxy) else self._tracer.create_arg(proxy)
+        # A tensor keeps one node, however often it is written to.
+        return (isinstance(node, fx.Node) and returned_argument(node)) or node
 
     def _flatten(self, value: Any) -> Flat:
         leaves, spec = pytree.tree_flatten(value)
         return Flat([self._node_of(leaf) for leaf in leaves], spec)
 
 
-def trace(model: nn.Module, arguments: Any, device: torch.device) -> Trace:
-    """Trace `model(*args, **kwargs)` as if all were on the device. The model is left as it was."""
+def trace(
+    model: nn.Module, arguments: Any, device: torch.device, groups: list[list[sizes.Dimension]]
+) -> Trace:
+    """Trace `model(*args, **kwargs)` as if all were on the device, with the size of each group of
+    dimensions left open. The model is left as it was."""
     modes = Modes.now(device)
     recorder = _Recorder(model, device, modes)
+    shapes = sizes.shapes_of(arguments)
+    rulers = [torch.empty(shapes[index][dim], device="meta") for (index, dim), *_ in groups]
+    dynamic = ([{0: torch.export.Dim.AUTO} for _ in rulers],) if rulers else None
 
     class Root(nn.Module):
-        def forward(self) -> None:
+        def forward(self, rulers: list[Tensor]) -> None:
             with torch.set_grad_enabled(modes.grad):
-                recorder.record(arguments)
+                recorder.record(arguments, groups, [ruler.shape[0] for ruler in rulers])
             raise _Finished
 
     with _one_at_a_time, torch.inference_mode(False):
-        snapshot, python_random = Snapshot(model), random.getstate()
+        snapshot, generators = Snapshot(model), _foreign_generators()
         try:
-            torch.export.export(Root(), (), strict=False)
+            torch.export.export(Root(), (rulers,), dynamic_shapes=dynamic, strict=False)
         except _Finished:
             pass
         except Exception as error:
             raise _not_captured(model, error) from error
         finally:
             snapshot.restore()
-            has_drawn = random.getstate() != python_random
-            random.setstate(python_random)
             # Autocast keeps the casts of leaves, and these were fakes.
             torch.clear_autocast_cache()
-    if has_drawn:
-        raise RuntimeError(
-            f"crosslane.Pipeline: {type(model).__name__} draws from Python's random module, and a "
-            "capture would repeat that one draw for ever; draw with torch, or pass the value in"
-        )
+    for name, state in _foreign_generators().items():
+        if generators.get(name, state) != state:
+            raise RuntimeError(
+                f"crosslane.Pipeline: {type(model).__name__}, or another thread, drew from {name} "
+                "during the capture, and a graph would repeat that draw for ever; draw with torch, "
+                "or pass the value in"
+            )
     return recorder.trace
+
+
+def _foreign_generators() -> dict[str, Any]:
+    states: dict[str, Any] = {"Python's random module": random.getstate()}
+    if (numpy_random := sys.modules.get("numpy.random")) is not None:
+        states["numpy.random"] = repr(numpy_random.get_state(legacy=False))
+    return states
 
 
 def _not_captured(model: nn.Module, error: Exception) -> RuntimeError:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -46,6 +46,7 @@ class _TensorWatcher(TorchFunctionMode):
     def __init__(self, listener: Listener) -> None:
         super().__init__()
         self._listener = listener
+        self.is_in_op = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -54,7 +55,11 @@ class _TensorWatcher(TorchFunctionMode):
         if func in _UNRECORDED:
             hooked = args[0] if func in _TENSOR_HOOKS else None
             self._listener.needs_python(_UNRECORDED[func], hooked)
-        return func(*args, **kwargs)
+        self.is_in_op = True
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self.is_in_op = False
 
 
 @contextmanager
@@ -74,12 +79,14 @@ def _replaced(owner: type, name: str, value: Any) -> Iterator[None]:
 def watching(model: nn.Module, listener: Listener) -> Iterator[None]:
     """Tell the listener of what this thread does."""
     thread = threading.get_ident()
+    watcher = _TensorWatcher(listener)
     members = {id(module) for module in model.modules()}
     enter_saving = saved_tensors_hooks.__enter__
     set_attribute = nn.Module.__setattr__
 
     def tell(reason: str) -> None:
-        if threading.get_ident() == thread:
+        # What a registered op does inside, it does again when the graph calls it.
+        if threading.get_ident() == thread and not watcher.is_in_op:
             listener.needs_python(reason)
 
     def caller_for(kind: type) -> Callable[..., Any]:
@@ -94,9 +101,9 @@ def watching(model: nn.Module, listener: Listener) -> Iterator[None]:
 
         return call
 
-    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tell(f"uses the autograd.Function {function.__name__}")
-        return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+    def make_context(context: Any) -> None:
+        # Unlike apply, which may have been looked up long ago, this cannot be bypassed.
+        tell(f"uses the autograd.Function {context._forward_cls.__name__}")
 
     def start_saving(hooks: saved_tensors_hooks) -> None:
         tell("uses a checkpoint or hooks on saved tensors")
@@ -110,8 +117,8 @@ def watching(model: nn.Module, listener: Listener) -> Iterator[None]:
     with ExitStack() as stack:
         for kind in {type(module) for module in model.modules()}:
             stack.enter_context(_replaced(kind, "__call__", caller_for(kind)))
-        stack.enter_context(_replaced(_SingleLevelFunction, "apply", classmethod(apply)))
+        stack.enter_context(_replaced(BackwardCFunction, "__init__", make_context))
         stack.enter_context(_replaced(saved_tensors_hooks, "__enter__", start_saving))
         stack.enter_context(_replaced(nn.Module, "__setattr__", assign))
-        stack.enter_context(_TensorWatcher(listener))
+        stack.enter_context(watcher)
         yield

@@ -6,23 +6,28 @@ they take another way, such as an attribute, the module that calls it stays whol
 
 import enum
 import types
+from collections.abc import Container
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from crosslane._pipeline.automatic import errors
+from crosslane._pipeline.automatic.state import slots_of
 from crosslane._pipeline.automatic.trace import ModuleCall, Trace
 
 _VALUES = (
-    *(type(None), bool, int, float, complex, str, bytes, slice, range, type(...), enum.Enum, type),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
+    *(type(None), bool, int, float, complex, str, bytes, range, type(...), enum.Enum, type),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
 _CODE = (types.FunctionType, types.BuiltinFunctionType, nn.Module)
 
 
 def is_value(leaf: Any) -> bool:
     """Whether a leaf of a pytree cannot change, and hides no tensor."""
+    if isinstance(leaf, (slice, torch.Size)):
+        parts = (leaf.start, leaf.stop, leaf.step) if isinstance(leaf, slice) else leaf
+        return all(map(is_value, parts))
     return isinstance(leaf, _VALUES) or (
         type(leaf).__module__ == "numpy" and getattr(leaf, "base", 0) is None and leaf.ndim == 0
     )
@@ -62,12 +67,18 @@ def whole_calls(trace: Trace) -> list[ModuleCall]:
                 f"{errors.BY_HAND}"
             )
         whole[call] = None
-    return [call for call in trace.calls if call in whole and not _is_inside(call, whole)]
+    return [call for call in trace.calls if call in whole and not is_inside(call, whole)]
 
 
-def _is_inside(call: ModuleCall, others: dict[ModuleCall, None]) -> bool:
+def state_of(trace: Trace, call: ModuleCall) -> list[fx.Node]:
+    """The module's own tensors, whether this call used them or not."""
+    return [trace.nodes_of_state[id(slot.tensor)] for slot in slots_of(call.module)]
+
+
+def is_inside(call: ModuleCall, others: Container[ModuleCall]) -> bool:
+    """Whether one of the others makes the call."""
     parent = call.parent
-    return parent is not None and (parent in others or _is_inside(parent, others))
+    return parent is not None and (parent in others or is_inside(parent, others))
 
 
 def _obstacle(trace: Trace, call: ModuleCall) -> str | None:
@@ -77,18 +88,12 @@ def _obstacle(trace: Trace, call: ModuleCall) -> str | None:
     if call.changes_arguments:
         return "changes a container that it is given"
 
-    inner = {op.node for op in trace.ops[call.start : call.end]}
+    inner = {op.node for op in trace.ops[call.start : call.end] if op.node not in trace.open_sizes}
     given = set(call.arguments.nodes())
-    own = {
-        id(tensor)
-        for module in call.module.modules()
-        for table in (module._parameters, module._buffers, module.__dict__)
-        for tensor in table.values()
-    }
+    own = set(state_of(trace, call))
     read = {source for node in inner for source in node.all_input_nodes}
     for node in read.union(call.output.nodes()) - inner - given:
-        is_own = node in trace.state and id(trace.state[node].tensor) in own
-        if not is_own and node not in trace.constants:
+        if node not in own and node not in trace.constants and node not in trace.open_sizes:
             return "uses a tensor that is neither an argument nor its own"
 
     later = {node for other in trace.calls if other.start >= call.end for node in _ends(other)}
@@ -97,7 +102,8 @@ def _obstacle(trace: Trace, call: ModuleCall) -> str | None:
         later.update(parent.output.nodes())
         parent = parent.parent
     for node in inner.difference(call.output.nodes()):
-        if node in later or not inner.issuperset(node.users):
+        users = [user for user in node.users if user not in trace.open_sizes]
+        if node in later or not inner.issuperset(users):
             return "hands on a tensor by another way than its result"
     return None
 

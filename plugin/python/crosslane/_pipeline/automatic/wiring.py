@@ -1,25 +1,24 @@
 """The stages and channels of one call, whose micro-batches may each have a plan of their own."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from crosslane._lane import Lane
 from crosslane._pipeline.automatic.plan import Plan
 from crosslane._pipeline.automatic.program import Values, fill
+from crosslane._pipeline.automatic.sizes import Shapes, shapes_of, tensors_in
 from crosslane._pipeline.placement import Replicas
 from crosslane._pipeline.stages import CALLER, Channel, Cut
 
 
-def _tensors(arguments: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+class SizedPlan(NamedTuple):
+    """A plan, and the values of its open sizes for inputs of certain shapes."""
 
-
-def shapes_of(arguments: Any) -> Hashable:
-    """All that differs between the micro-batches of one call."""
-    return tuple(tensor.shape for tensor in _tensors(arguments))
+    plan: Plan
+    sizes: dict[fx.Node, Any]
 
 
 class _Stage:
@@ -29,23 +28,23 @@ class _Stage:
         self,
         index: int,
         lane: Lane,
-        plans: dict[Hashable, Plan],
+        plans: dict[Shapes, SizedPlan],
         channels: Sequence[Channel],
         replicas: Replicas,
     ) -> None:
         self._index = index
         self._device = lane.device
         self._numbers = {shapes: number for number, shapes in enumerate(plans)}
-        self._plans = list(plans.values())
+        self._plans = [plan for plan, _ in plans.values()]
         self._reads = [channel for channel in channels if index in channel.readers]
         self._writes = [channel for channel in channels if channel.writer == index]
         self._bound: list[Values] = []
 
         holder = nn.Module()
         whole: dict[nn.Module, nn.Module] = {}
-        for plan in self._plans:
+        for plan, sizes in plans.values():
             part, steps = plan.parts[index], plan.steps
-            bound: Values = {**steps.trace.constants}  # type: ignore[dict-item]
+            bound: Values = {**steps.trace.constants, **sizes}  # type: ignore[dict-item]
             for node in part.state:
                 slot = steps.state[node]
                 tensor = slot.tensor
@@ -69,7 +68,9 @@ class _Stage:
         values = dict(self._bound[number])
         for channel, value in zip(self._reads, arrived, strict=True):
             if channel.writer == CALLER:
-                values.update(zip(plan.steps.trace.inputs, _tensors(value), strict=True))
+                for node, tensor in zip(plan.steps.trace.inputs, tensors_in(value), strict=True):
+                    # The capture saw a tensor with its dimensions in this order, and no gaps.
+                    values[node] = tensor if tensor.is_contiguous() else tensor.clone()
             else:
                 values.update(zip(plan.channels.get(channel, ()), value[1:], strict=True))
         for node in part.overwritten:
@@ -83,10 +84,10 @@ class _Stage:
         ]
 
 
-def wire(plans: dict[Hashable, Plan], lanes: Sequence[Lane]) -> Cut:
+def wire(plans: dict[Shapes, SizedPlan], lanes: Sequence[Lane]) -> Cut:
     """Wire the stages up for one call, with the plan for each of the micro-batches' shapes."""
-    input_readers = {0}.union(*(plan.input_readers for plan in plans.values()))
-    between = {channel for plan in plans.values() for channel in plan.channels}
+    input_readers = {0}.union(*(plan.input_readers for plan, _ in plans.values()))
+    between = {channel for plan, _ in plans.values() for channel in plan.channels}
     for stage in range(1, len(lanes)):
         if not any(stage in channel.readers for channel in between):
             between.add(Channel(stage - 1, (stage,)))

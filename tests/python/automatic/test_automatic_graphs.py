@@ -1,0 +1,191 @@
+"""Whatever a forward does, the stages give the plain model's results."""
+
+import collections
+import warnings
+
+import pytest
+import torch
+from automatic_oracle import Model, assert_same_step, chain, gradients, paired
+from torch import nn
+from torch.testing import assert_close
+
+import crosslane as cl
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*BatchNorm is normalising")
+
+
+def skips(m, x):
+    first = m.a(x)
+    return m.d(m.c(m.b(first).tanh() + first) * first) + x
+
+
+def factories(m, x):
+    y = m.b(m.a(x) + torch.arange(4)) * torch.tensor([1.0, 2, 3, 4]).add_(1)
+    return m.d(m.c(y + torch.ones(len(x), 4, device=x.device)) + x.new_zeros(4))
+
+
+def no_grad_region(m, x):
+    y = m.a(x)
+    with torch.no_grad():
+        frozen = m.c(m.b(y))
+    return m.d(frozen + y) + m.c(y).detach()
+
+
+def autocast_region(m, x):
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        y = m.c(m.b(m.a(x)))
+    return m.d(y.float())
+
+
+def in_place_stream(m, x):
+    y = m.a(x)
+    y += m.b(y.tanh())
+    y += m.c(y.tanh())
+    y[:, 0] = m.d(y.tanh())[:, 1]
+    return y
+
+
+def write_to_input(m, x):
+    y = m.b(m.a(x * 1))
+    z = m.c(y + x.mul_(2))
+    return m.d(z) + x
+
+
+def pieces(m, x):
+    left, right = m.a(x).chunk(2, dim=1)
+    values, indices = m.b(x).sort(dim=1)
+    return m.d(m.c(values).gather(1, indices)) * torch.cat([right, left], dim=1)
+
+
+def tied(m, x):
+    return m.d(m.c(m.b(m.a(x)))) @ m.a.weight
+
+
+def data_dependent_sizes(m, x):
+    y = m.a(x)
+    picked = m.c(m.b(y[x[:, 0] > -9]))
+    return m.d(picked) * picked.shape[0] * x.max().item()
+
+
+def condition(m, x):
+    y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+    return chain(m, y)
+
+
+BODIES = [
+    *(chain, skips, factories, no_grad_region, autocast_region, in_place_stream),
+    *(write_to_input, pieces, tied, data_dependent_sizes, condition),
+]
+
+
+@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("settings", [{"split_at": list("bcd")}, {"checkpoint": "never"}])
+def test_a_step_matches_the_plain_model(body, settings):
+    assert_same_step(*paired(Model(body), stages=4, **settings), torch.randn(6, 4))
+
+
+def test_forward_and_backward_reach_the_inputs(two_lanes, device):
+    model = Model(skips).to(device)
+    x = torch.randn(6, 4, device=device, requires_grad=True)
+    expected = torch.autograd.grad(model(x).sum(), [x, *model.parameters()])
+    output = cl.Pipeline(model, devices=two_lanes, chunks=3)(x)
+    output.sum().backward()
+    assert_close(output, model(x))
+    assert_close([x.grad, *gradients(model).values()], list(expected))
+
+
+@pytest.mark.parametrize(
+    "layout", [lambda x: x[:, ::2], lambda x: x[:, :1].expand(6, 4), lambda x: x.view(8, 6)[:4].T]
+)
+def test_strided_inputs_work_like_dense_ones(layout):
+    def body(m, x):
+        return chain(m, x.contiguous().as_strided((len(x), 4), (4, 1)))
+
+    pipe, plain = paired(Model(body))
+    x = layout(torch.randn(6, 8))
+    assert_close(pipe(x), plain(x))
+
+
+def view_then_write(m, x):
+    y = m.a(x)
+    view = y[:, :2]
+    z = m.b(x)
+    view.mul_(2)
+    return m.d(m.c(y + z))
+
+
+def test_no_cut_parts_a_view_from_its_base_before_a_write():
+    assert_same_step(*paired(Model(view_then_write), stages=4), torch.randn(4, 4))
+    pipe, _ = paired(Model(view_then_write), split_at=["b"])
+    with pytest.raises(ValueError, match="no stage can begin at 'b', as two views"):
+        pipe(torch.randn(4, 4))
+
+
+def averaging(m, x):
+    y = m.norm(m.a(x))
+    with torch.no_grad():
+        m.average.lerp_(y.mean(0), 0.5)
+    return m.d(m.c(m.b(y - m.average)))
+
+
+@pytest.mark.parametrize("checkpoint", ["always", "never"])
+def test_buffers_are_updated_once_for_each_micro_batch(checkpoint):
+    model = Model(averaging, norm=nn.BatchNorm1d(4), average=nn.Buffer(torch.zeros(4)))
+    pipe, plain = paired(model, stages=3, checkpoint=checkpoint)
+    for _ in range(2):
+        assert_same_step(pipe, plain, torch.randn(16, 4))
+
+
+def test_deferred_batch_norm_gathers_the_whole_batch():
+    model = Model(lambda m, x: m.b(m.norm(m.a(x))), norm=nn.BatchNorm1d(4, momentum=None))
+    pipe, plain = paired(model, deferred_batch_norm=True)
+    x = torch.randn(8, 4)
+    pipe(x)
+    plain(x)
+    assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_an_updated_buffer_stays_in_one_stage():
+    model = Model(lambda m, x: m.norm(m.b(m.norm(m.a(x)))), norm=nn.BatchNorm1d(4))
+    with pytest.raises(ValueError, match="norm.* is updated, and used on both sides"):
+        paired(model, split_at=["b"])[0](torch.randn(8, 4))
+
+
+def test_dropout_is_drawn_afresh_and_replayed():
+    model = Model(lambda m, x: m.late(m.early(x)), early=nn.Dropout(), late=nn.Dropout())
+    pipe, _ = paired(model, checkpoint="always")
+    x = torch.ones(4, 50, requires_grad=True)
+    output = pipe(x)
+    output.sum().backward()
+    assert_close(x.grad, output)
+    assert not torch.equal(output, pipe(x))
+
+
+def test_tensors_that_are_not_registered_get_their_gradients():
+    outside = torch.randn(4, requires_grad=True)
+    model = Model(lambda m, x: m.b(m.a(x) * outside) @ m.listed[0] + m.plain)
+    model.listed, model.plain = [model.c.weight], torch.randn(4, requires_grad=True)
+    leaves, x = [outside, model.plain, model.c.weight], torch.randn(4, 4)
+    expected = torch.autograd.grad(model(x).sum(), leaves)
+    assert_close(torch.autograd.grad(paired(model)[0](x).sum(), leaves), expected)
+
+
+class Cache:
+    pass
+
+
+Output = collections.namedtuple("Output", "early late cache label")
+
+
+def test_outputs_keep_their_type_and_what_is_no_pytree_is_none():
+    model = Model(lambda m, x: Output(m.a(x), {"y": chain(m, x)}, Cache(), "name"))
+    pipe, plain = paired(model)
+    x = torch.randn(5, 4)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        output = pipe(x)
+        pipe(x[:2])
+    assert sum("Cache, which is no pytree" in str(one.message) for one in caught) == 1
+    assert type(output) is Output
+    assert output[2:] == (None, "name")
+    assert_close(output[:2], plain(x)[:2])

@@ -1,0 +1,176 @@
+"""A module whose Python matters runs as that Python, or is refused by name."""
+
+import functools
+import random
+
+import pytest
+import torch
+from automatic_oracle import Model, assert_same_step, chain, modules_by_stage, paired
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -3 * grad
+
+
+reverse = Reverse.apply
+
+
+def custom_function(m, x):
+    return reverse(m.a(x))
+
+
+def tensor_hook(m, x):
+    y = m.a(x)
+    if y.requires_grad:
+        y.register_hook(lambda grad: grad * 5)
+    return y
+
+
+def hook_on_argument(m, x):
+    if x.requires_grad:
+        x.register_hook(lambda grad: grad * 5)
+    return x
+
+
+def replaced_buffer(m, x):
+    m.total = m.total + x.detach().mean()
+    return m.a(x) * m.total
+
+
+def around(m, x):
+    y = m.a(x)
+    return m.d(m.c(m.inner(m.b(y)) + y))
+
+
+@pytest.mark.parametrize("body", [custom_function, tensor_hook, hook_on_argument, replaced_buffer])
+@pytest.mark.parametrize("mode", ["always", "never"])
+def test_the_gradient_is_the_plain_one(body, mode):
+    model = Model(around, inner=Model(body, total=nn.Buffer(torch.ones(()))))
+    pipe, plain = paired(model, stages=3, checkpoint=mode)
+    for _ in range(2):
+        assert_same_step(pipe, plain, torch.randn(4, 4))
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_an_inner_checkpoint_still_recomputes(use_reentrant):
+    runs = []
+
+    def counted(m, x):
+        runs.append(None)
+        return chain(m, x)
+
+    def body(m, x):
+        return checkpoint(functools.partial(counted, m), x, use_reentrant=use_reentrant)
+
+    pipe, plain = paired(Model(around, inner=Model(body)), checkpoint="never")
+    x = torch.randn(4, 4)
+    assert_same_step(pipe, plain, x)
+    runs.clear()
+    pipe.train_step(x, loss_fn=torch.mean)
+    assert len(runs) == 2 * pipe.chunks
+
+
+HOOKS = {
+    "register_forward_hook": lambda module, args, output: output * 2,
+    "register_forward_pre_hook": lambda module, args: args[0] + 1,
+    "register_full_backward_hook": lambda module, grads, _: (grads[0] * 2,),
+    "register_full_backward_pre_hook": lambda module, grads: (grads[0] * 2,),
+}
+
+
+@pytest.mark.parametrize("kind", HOOKS)
+def test_a_module_hook_is_noticed_and_runs(kind):
+    pipe, plain = paired(Model(chain))
+    x = torch.randn(4, 4)
+    assert_same_step(pipe, plain, x)
+    for model in (pipe.module, plain):
+        getattr(model.c, kind)(HOOKS[kind])
+    assert_same_step(pipe, plain, x)
+
+
+def test_a_hook_keeps_only_real_outputs():
+    model, seen = Model(chain), []
+    model.b.register_forward_hook(lambda module, args, output: seen.append(output.detach()))
+    paired(model, checkpoint="never")[0](torch.randn(4, 4))
+    assert [type(one) for one in seen] == [torch.Tensor] * 2
+
+
+def test_a_parameter_hook_runs_once():
+    pipe, plain = paired(Model(chain))
+    for model in (pipe.module, plain):
+        model.b.weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+    assert_same_step(pipe, plain, torch.randn(4, 4))
+
+
+def counting(m, x):
+    m.calls += 1
+    return m.a(x) * m.calls
+
+
+def test_a_module_that_counts_its_calls_counts_only_real_ones():
+    pipe, plain = paired(Model(around, inner=Model(counting, calls=0)), checkpoint="never")
+    assert_same_step(pipe, plain, torch.randn(4, 4))
+    assert pipe.module.inner.calls == 2
+
+
+def leaves_a_loss(m, x):
+    m.side = m.b(x)
+    return m.a(x)
+
+
+def takes_the_loss(m, x):
+    return m.inner(x) + m.inner.side
+
+
+def test_the_caller_stays_whole_where_a_tensor_takes_a_side_way():
+    model = Model(around, inner=Model(takes_the_loss, inner=Model(leaves_a_loss)))
+    pipe, plain = paired(model, stages=4)
+    assert_same_step(pipe, plain, torch.randn(4, 4))
+    assert any("inner" in modules for modules in modules_by_stage(pipe))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (Model(custom_function), r"(?s)model itself .*Function Reverse.*return reverse"),
+        (Model(tensor_hook), r"model itself \(Model\) hooks into"),
+        (Model(counting, calls=0), "assigns to the attribute 'calls'"),
+        (Model(takes_the_loss, inner=Model(leaves_a_loss)), r"inner \(Model\) .* another way"),
+        (Model(lambda m, x: chain(m, x) * random.random()), "Python's random"),
+    ],
+)
+def test_what_cannot_stay_whole_is_refused(model, message):
+    with pytest.raises(RuntimeError, match=message):
+        paired(model)[0](torch.randn(4, 4))
+
+
+def test_a_hook_on_all_modules_is_refused():
+    pipe, _ = paired(Model(chain))
+    with (
+        nn.modules.module.register_module_forward_hook(lambda *_: None),
+        pytest.raises(RuntimeError, match="registered for all modules"),
+    ):
+        pipe(torch.randn(4, 4))
+
+
+def test_no_cut_falls_inside_a_whole_module():
+    model = Model(around, inner=Model(lambda m, x: reverse(chain(m, x))))
+    with pytest.raises(ValueError, match=r"inside inner \(Model\), which stays whole"):
+        paired(model, split_at=["inner.c"])[0](torch.randn(4, 4))
+
+
+def test_a_whole_module_may_not_change_its_shape_unnoticed():
+    inner = Model(lambda m, x: reverse(x)[:, : m.width], width=4)
+    pipe, _ = paired(Model(lambda m, x: m.inner(m.a(x)).sum(1), inner=inner))
+    pipe(torch.randn(4, 4))
+    inner.body = lambda m, x: x[:, :2]
+    with pytest.raises(RuntimeError, match=r"inner \(Model\) returned \[\[2, 2\]\]"):
+        pipe(torch.randn(4, 4))
