@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "core/dispatch.h"
 #include "core/streams.h"
 #include "packed/updates.h"
 
@@ -38,15 +39,35 @@ std::string who(const PackedVariable& variable) {
   return c10::str("the component of '", variable.name(), "' on ", variable.device().name());
 }
 
-const PackedVariable& assign_as(const char* how, const PackedVariable& variable,
+/// Runs an update on the current stream. Through a view, that need not be the lane's stream, so the
+/// update goes after all that the lane has queued, and before all that it queues next.
+template <typename Update>
+void in_lane_order(const PackedVariable& variable, bool is_pinned, const Update& update) {
+  const at::Tensor component = variable.value();
+  if (!is_pinned || !has_streams(component.device()) || is_traced()) {
+    update(component);
+    return;
+  }
+  const c10::Stream own = variable.device().stream();
+  const c10::Stream current = current_stream(component.device());
+  hand_over(component, own, current);
+  update(component);
+  hand_over(component, current, own);
+}
+
+const PackedVariable& assign_as(const char* how, const PackedVariable& variable, bool is_pinned,
                                 const at::Tensor& value) {
-  kernels::packed_assign(variable.value(), how, value, who(variable));
+  in_lane_order(variable, is_pinned, [&](const at::Tensor& component) {
+    kernels::packed_assign(component, how, value, who(variable));
+  });
   return variable;
 }
 
-const PackedVariable& scatter_as(const char* how, const PackedVariable& variable,
+const PackedVariable& scatter_as(const char* how, const PackedVariable& variable, bool is_pinned,
                                  const at::Tensor& indices, const at::Tensor& updates) {
-  kernels::packed_scatter(variable.value(), how, indices, updates, who(variable));
+  in_lane_order(variable, is_pinned, [&](const at::Tensor& component) {
+    kernels::packed_scatter(component, how, indices, updates, who(variable));
+  });
   return variable;
 }
 
@@ -139,21 +160,21 @@ PackedVariable PackedVariable::on_device(const Lane& lane) const {
 }
 
 const PackedVariable& PackedVariable::assign(const at::Tensor& value) const {
-  return assign_as("assign", *this, value);
+  return assign_as("assign", *this, pinned_.has_value(), value);
 }
 
 const PackedVariable& PackedVariable::assign_add(const at::Tensor& delta) const {
-  return assign_as("assign_add", *this, delta);
+  return assign_as("assign_add", *this, pinned_.has_value(), delta);
 }
 
 const PackedVariable& PackedVariable::assign_sub(const at::Tensor& delta) const {
-  return assign_as("assign_sub", *this, delta);
+  return assign_as("assign_sub", *this, pinned_.has_value(), delta);
 }
 
 #define CROSSLANE_DEFINE_SCATTER(method)                                          \
   const PackedVariable& PackedVariable::method(const at::Tensor& indices,         \
                                                const at::Tensor& updates) const { \
-    return scatter_as(#method, *this, indices, updates);                          \
+    return scatter_as(#method, *this, pinned_.has_value(), indices, updates);     \
   }
 
 CROSSLANE_DEFINE_SCATTER(scatter_add)

@@ -3,10 +3,21 @@
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
 
+#include <limits>
+
 #include "core/dispatch.h"
 
 namespace crosslane::kernels {
 namespace {
+
+bool is_integral(const at::Tensor& tensor) {
+  return at::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
+}
+
+/// Whether it has values, and they can be looked at, which they cannot in a graph.
+bool can_read(const at::Tensor& tensor) {
+  return !is_traced() && !tensor.is_meta() && tensor.numel() > 0;
+}
 
 class Update {
  public:
@@ -22,8 +33,8 @@ class Update {
                      " values; convert them first");
     TORCH_CHECK_VALUE(at::is_expandable_to(given.sym_sizes(), shape), prefix(), "the values have ",
                       "shape ", given.sym_sizes(), " but ", who_, " needs ", shape);
-    const bool overlaps = given.has_storage() && given.is_alias_of(component_);
-    return given.to(component_.device(), component_.scalar_type(), /*non_blocking=*/false, overlaps)
+    return given
+        .to(component_.device(), component_.scalar_type(), /*non_blocking=*/false, overlaps(given))
         .expand_symint(shape);
   }
 
@@ -32,8 +43,7 @@ class Update {
                       " is 0-dim and has no rows; use assign");
     TORCH_CHECK_TYPE(at::isIntegralType(indices.scalar_type(), /*includeBool=*/false), prefix(),
                      "the indices are ", indices.scalar_type(), "; they must be integers");
-    // A graph cannot read values; there, ATen's kernels check the range.
-    if (!is_traced() && !indices.is_meta() && indices.numel() > 0) {
+    if (can_read(indices)) {
       const auto [least, most] = at::aminmax(indices);
       const at::Tensor range = at::stack({least, most}).to(at::kCPU, at::kLong);
       for (const int64_t index : at::IntArrayRef(range.const_data_ptr<int64_t>(), 2)) {
@@ -42,10 +52,24 @@ class Update {
                           " rows");
       }
     }
-    return indices.to(component_.device(), at::kLong).reshape(-1);
+    const at::Tensor rows =
+        indices.to(component_.device(), at::kLong, /*non_blocking=*/false, overlaps(indices))
+            .reshape(-1);
+    // In a graph the kernels check the range, but Inductor's count negative rows from the end.
+    return is_traced() ? rows.masked_fill(rows < 0, std::numeric_limits<int32_t>::min()) : rows;
+  }
+
+  void check_divisors(const at::Tensor& divisors) const {
+    TORCH_CHECK_VALUE(
+        !is_integral(component_) || !can_read(divisors) || divisors.all().item<bool>(), prefix(),
+        who_, " holds integers, which cannot be divided by zero");
   }
 
  private:
+  bool overlaps(const at::Tensor& other) const {
+    return other.has_storage() && other.is_alias_of(component_);
+  }
+
   const at::Tensor& component_;
   std::string_view how_;
   std::string_view who_;
@@ -67,17 +91,24 @@ at::Tensor last_occurrences(const at::Tensor& component, const at::Tensor& rows)
 }
 
 void divide_rows(const at::Tensor& component, const at::Tensor& rows, const at::Tensor& updates) {
-  const bool integral = at::isIntegralType(component.scalar_type(), /*includeBool=*/true);
-  // The product of a row's divisors may overflow a type in which the quotient does not.
-  const at::Tensor wide =
-      updates.to(integral ? at::kLong : at::promote_types(updates.scalar_type(), at::kDouble));
   const at::Tensor groups = last_occurrences(component, rows);
-  const at::Tensor divisors = at::ones_like(wide, at::MemoryFormat::Contiguous)
-                                  .scatter_reduce(0, per_element(groups, wide), wide, "prod")
-                                  .index_select(0, groups);
-  const at::Tensor quotients =
-      at::div(component.index_select(0, rows), divisors,
-              integral ? std::optional<std::string_view>("trunc") : std::nullopt);
+  const auto products_as = [&](at::ScalarType dtype) {
+    const at::Tensor wide = updates.to(dtype);
+    return at::ones_like(wide, at::MemoryFormat::Contiguous)
+        .scatter_reduce(0, per_element(groups, wide), wide, "prod")
+        .index_select(0, groups);
+  };
+  // The product of a row's divisors may overflow a type in which the quotient does not.
+  const at::Tensor divisors = products_as(at::promote_types(updates.scalar_type(), at::kDouble));
+  at::Tensor quotients = component.index_select(0, rows);
+  if (is_integral(component)) {
+    // A product that has wrapped around is far from the true one, which exceeds any dividend.
+    const at::Tensor exact = products_as(at::kLong);
+    const at::Tensor wrapped = (exact / divisors - 1).abs() > 0.25;
+    quotients = at::div(quotients, exact.masked_fill(wrapped, 1), "trunc").masked_fill(wrapped, 0);
+  } else {
+    quotients = quotients / divisors;
+  }
   component.index_copy_(0, rows, quotients.to(component.scalar_type()));
 }
 
@@ -118,6 +149,7 @@ void packed_scatter(const at::Tensor& component, std::string_view how, const at:
     component.scatter_reduce_(0, per_element(rows, values), values,
                               how == "scatter_mul" ? "prod" : bound);
   } else if (how == "scatter_div") {
+    update.check_divisors(values);
     divide_rows(component, rows, values);
   } else {
     TORCH_CHECK_VALUE(how == "scatter_update", update.prefix(), "there is no such update");

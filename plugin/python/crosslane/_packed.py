@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,62 +11,64 @@ from torch.utils import _pytree as pytree
 
 from crosslane._lane import Lane, LaneLike, name_of
 from crosslane._native import classes, ops
-from crosslane._torchscript import ScriptArgument, script_as
+from crosslane._torchscript import ScriptArgument, call_script, script_as
 
 _STATE_VERSION = 1
 _Self = TypeVar("_Self", bound="_Component")
 
 
-class _Picker:
-    """Picks the component each time that `picked` is read.
+class _Live:
+    """Calls a function each time that `now` is read.
 
-    Dynamo does not trace a property whose getter is a builtin. It makes the value an input of the
-    graph, read again on every call, so one graph serves every lane.
+    Dynamo does not trace a property whose getter is a builtin. It makes the value an input or a
+    guard of the graph, read again on every call, so one graph serves every lane.
     """
 
-    picked = property(next)
+    now = property(next)
 
-    def __init__(self, native: Any) -> None:
-        self._value = native.value
+    def __init__(self, read: Callable[[], Any]) -> None:
+        self._read = read
 
-    def __next__(self) -> Tensor:
-        component: Tensor = self._value()
-        return component
+    def __next__(self) -> Any:
+        return self._read()
 
 
 class _Component(ScriptArgument):
     """What a pack and its pinned views share: they stand for one component at a time."""
 
-    def __init__(self, native: Any) -> None:
-        self._c = native
-        self._picker = _Picker(native)
+    def __init__(self, native: Any, by_lane: dict[str, Tensor]) -> None:
+        first = next(iter(by_lane.values()))
+        super().__init__(native)
+        self._by_lane = by_lane
+        self._value = _Live(native.value)
+        self._shape = _Live(lambda: first.shape)
+        self._dtype = _Live(lambda: first.dtype)
+        self._requires_grad = _Live(lambda: native.requires_grad)
+        self._is_initialized = _Live(native.is_initialized)
         self.name: str = native.name
-        self._label = f"the component of '{self.name}'"
 
     def value(self) -> Tensor:
         """The component itself, not a copy."""
-        component: Tensor = self._picker.picked
-        return component
+        return self._value.now
 
     @property
     def shape(self) -> torch.Size:
         """The shape of each component."""
-        return torch.Size(self._c.shape)
+        return self._shape.now
 
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of each component."""
-        dtype: torch.dtype = self._c.get_var_on_device(self._c.devices[0]).dtype
-        return dtype
+        return self._dtype.now
 
     @property
     def requires_grad(self) -> bool:
         """Whether any component requires grad."""
-        return bool(self._c.requires_grad)
+        return self._requires_grad.now
 
     def is_initialized(self) -> bool:
         """Whether every component has data, which one on the meta device has not."""
-        return bool(self._c.is_initialized())
+        return self._is_initialized.now
 
     def assign(self: _Self, value: Any) -> _Self:
         """Overwrite the component."""
@@ -107,22 +110,65 @@ class _Component(ScriptArgument):
         """Overwrite the rows `indices`. Of a repeated index, the last wins."""
         return self._scatter("scatter_update", indices, updates)
 
+    def __iadd__(self: _Self, delta: Any) -> _Self:
+        return self.assign_add(delta)
+
+    def __isub__(self: _Self, delta: Any) -> _Self:
+        return self.assign_sub(delta)
+
+    def __imul__(self: _Self, factor: Any) -> _Self:
+        return self.assign(self.value() * _as_tensor(factor))
+
+    def __itruediv__(self: _Self, divisor: Any) -> _Self:
+        return self.assign(self.value() / _as_tensor(divisor))
+
     def _assign(self: _Self, how: str, value: Any) -> _Self:
-        component = self.value()
-        ops._packed_assign(component, how, _as_values(value, component), self._who())
+        values = self._as_values(how, value)
+        if torch.compiler.is_compiling():
+            ops._packed_assign(self.value(), how, values, "the component")
+        else:
+            getattr(self._c, how)(values)
         return self
 
     def _scatter(self: _Self, how: str, indices: Any, updates: Any) -> _Self:
-        component = self.value()
-        if not isinstance(indices, Tensor):
-            indices = torch.tensor(indices, dtype=torch.long if indices == [] else None)
-        ops._packed_scatter(component, how, indices, _as_values(updates, component), self._who())
+        rows = _as_tensor(indices)
+        if not isinstance(rows, Tensor):
+            rows = self._from_numbers(how, rows, None)
+            rows = rows if rows.numel() else rows.long()
+        values = self._as_values(how, updates)
+        if torch.compiler.is_compiling():
+            ops._packed_scatter(self.value(), how, rows, values, "the component")
+        else:
+            getattr(self._c, how)(rows, values)
         return self
 
-    def _who(self) -> str:
-        if torch.compiler.is_dynamo_compiling():
-            return "the component"
-        return f"{self._label} on {self._c.device}"
+    def _as_values(self, how: str, values: Any) -> Tensor:
+        values = _as_tensor(values)
+        if isinstance(values, Tensor):
+            return values
+        # Python's floats are doubles, and must not be rounded to float32 on their way to one.
+        dtype = self.dtype if self.dtype.is_floating_point or self.dtype.is_complex else None
+        if isinstance(values, (int, float)):
+            # Filled on the device, as an upload would block the host.
+            return torch.full((), values, dtype=dtype, device=self.value().device)
+        return self._from_numbers(how, values, dtype)
+
+    def _from_numbers(self, how: str, numbers: Any, dtype: torch.dtype | None) -> Tensor:
+        try:
+            return torch.tensor(numbers, dtype=dtype, device="cpu")
+        except (TypeError, RuntimeError) as error:
+            raise TypeError(
+                f"crosslane.PackedVariable.{how}: the component of '{self.name}' on "
+                f"{self._c.device} cannot take this {type(numbers).__name__}; pass a tensor or "
+                "numbers"
+            ) from error
+
+    def _state(self) -> tuple[Any, ...]:
+        return _STATE_VERSION, list(self._by_lane.values()), list(self._by_lane), self.name
+
+    def _describe(self) -> str:
+        lanes = list(self._by_lane)
+        return f"PackedVariable({self.name!r}, {list(self.shape)}, {self.dtype}, devices={lanes})"
 
     @classmethod
     def __torch_function__(
@@ -132,54 +178,66 @@ class _Component(ScriptArgument):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if isinstance(func, (torch.ScriptMethod, torch.ScriptFunction)):
+            return call_script(func, args, kwargs or {}, _as_tensor)
         args, named = pytree.tree_map(_as_tensor, (args, kwargs or {}))
         return func(*args, **named)
+
+
+def _is_current(view: Any) -> bool:
+    try:
+        return view.get_var_on_current_device() is view.value()
+    except ValueError:
+        return False
 
 
 def _as_tensor(value: Any) -> Any:
     return value.value() if isinstance(value, _Component) else value
 
 
-def _as_values(values: Any, component: Tensor) -> Tensor:
-    values = _as_tensor(values)
-    if isinstance(values, Tensor):
-        return values
-    # Python's floats are doubles, and must not be rounded to float32 on their way to one.
-    exact = component.is_floating_point() or component.is_complex()
-    return torch.tensor(values, dtype=component.dtype if exact else None)
-
-
-def _add_operators(name: str) -> None:
+def _add_operator(name: str, *, reflected: bool) -> None:
     function = getattr(operator, name)
     setattr(
         _Component, f"__{name}__", lambda self, other: function(self.value(), _as_tensor(other))
     )
-    setattr(_Component, f"__r{name}__", lambda self, other: function(other, self.value()))
+    if reflected:
+        setattr(_Component, f"__r{name}__", lambda self, other: function(other, self.value()))
 
 
-for _name in ("add", "sub", "mul", "truediv", "matmul", "pow"):
-    _add_operators(_name)
-_Component.__neg__ = lambda self: -self.value()  # type: ignore[attr-defined]
-_Component.__getitem__ = lambda self, index: self.value()[index]  # type: ignore[attr-defined]
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "pow"):
+    _add_operator(_name, reflected=True)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "getitem"):
+    _add_operator(_name, reflected=False)
+_Component.__neg__ = lambda self: -self.value()  # type: ignore[operator]
+_Component.__abs__ = lambda self: self.value().abs()  # type: ignore[attr-defined]
 
 
 class PinnedComponent(_Component):
     """A packed variable's view of one component, whatever the current lane is."""
 
     def __init__(self, pack: "PackedVariable", lane: Lane) -> None:
-        super().__init__(pack._c.on_device(lane.name))
-        self._pack = pack
+        super().__init__(pack._c.on_device(lane.name), pack._by_lane)
         self.device = lane
+        self._current = _Live(self._c.get_var_on_current_device)
+        self._is_current = _Live(partial(_is_current, self._c))
+
+    def value(self) -> Tensor:
+        """The component itself, not a copy."""
+        if torch.compiler.is_dynamo_compiling():
+            # Dynamo does not guard against two inputs being one parameter, and a graph that took
+            # the pack's and the view's for two would miss a write. A branch makes it guard.
+            return self._current.now if self._is_current.now else self._value.now
+        return self._value.now
 
     def var(self) -> Tensor:
         """The component itself, not a copy."""
         return self.value()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PackedVariable.on_device, (self._pack, self.device.name)
+        return _restore_view, (self.device.name, *self._state())
 
     def __repr__(self) -> str:
-        return f"{self._pack!r}.on_device({self.device.name!r})"
+        return f"{self._describe()}.on_device({self.device.name!r})"
 
 
 class PackedVariable(_Component):
@@ -197,34 +255,38 @@ class PackedVariable(_Component):
     ) -> None:
         if isinstance(tensors, Tensor):
             raise TypeError("crosslane.PackedVariable: tensors is one tensor; pass a list of them")
-        self._tensors = list(tensors)
-        for index, tensor in enumerate(self._tensors):
+        if isinstance(devices, (str, int, torch.device, Lane)):
+            raise TypeError("crosslane.PackedVariable: devices is one lane; pass a list of them")
+        if not isinstance(name, str | None):
+            raise TypeError(f"crosslane.PackedVariable: name is {name!r}; it must be a string")
+        tensors = list(tensors)
+        for index, tensor in enumerate(tensors):
             if not isinstance(tensor, Tensor):
                 raise TypeError(
                     f"crosslane.PackedVariable: component {index} is a {type(tensor).__name__}, "
                     "not a tensor"
                 )
         lanes = None if devices is None else [name_of(device) for device in devices]
-        super().__init__(classes.PackedVariable(self._tensors, lanes, name))
-        self.devices = [Lane(lane) for lane in self._c.devices]
-        self._by_lane = {
-            lane.name: one for lane, one in zip(self.devices, self._tensors, strict=True)
-        }
+        native = classes.PackedVariable(tensors, lanes, name)
+        super().__init__(native, dict(zip(native.devices, tensors, strict=True)))
+        self.devices = [Lane(lane) for lane in self._by_lane]
+        # Made now, as a compiled function cannot make one.
+        self._views = {lane.name: PinnedComponent(self, lane) for lane in self.devices}
+
+    def on_device(self, device: LaneLike) -> PinnedComponent:
+        """A view that is pinned to the component on a lane."""
+        name = Lane(device).name
+        if name not in self._views:
+            self._c.get_var_on_device(name)  # Raises the error that lists the lanes.
+        return self._views[name]
 
     def get_var_on_device(self, device: LaneLike) -> Tensor:
         """The component on a lane."""
-        name = Lane(device).name
-        if name not in self._by_lane:
-            self._c.get_var_on_device(name)  # Raises the error that lists the lanes.
-        return self._by_lane[name]
+        return self.on_device(device).value()
 
     def get_var_on_current_device(self) -> Tensor:
         """The component of the current lane; with none set, that of the current device."""
         return self.value()
-
-    def on_device(self, device: LaneLike) -> PinnedComponent:
-        """A view that is pinned to the component on a lane."""
-        return PinnedComponent(self, Lane(device))
 
     def broadcast(self, source: LaneLike) -> "PackedVariable":
         """Copy the component on `source` into the others."""
@@ -242,22 +304,24 @@ class PackedVariable(_Component):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        lanes = [lane.name for lane in self.devices]
-        return _restore, (_STATE_VERSION, self._tensors, lanes, self.name)
+        return _restore, self._state()
 
     def __repr__(self) -> str:
-        lanes = [lane.name for lane in self.devices]
-        return f"PackedVariable({self.name!r}, {list(self.shape)}, {self.dtype}, devices={lanes})"
+        return self._describe()
 
 
 def _restore(version: int, *state: Any) -> PackedVariable:
-    """Pickles name this function, so it stays here under this name."""
+    """Pickles name this function and the next, so they stay here under these names."""
     if version != _STATE_VERSION:
         raise ValueError(
             f"crosslane.PackedVariable: this one was saved in format version {version}; "
             "upgrade crosslane"
         )
     return PackedVariable(*state)
+
+
+def _restore_view(lane: str, *state: Any) -> PinnedComponent:
+    return _restore(*state).on_device(lane)
 
 
 script_as(PackedVariable, classes.PackedVariable([torch.empty(0)]))
