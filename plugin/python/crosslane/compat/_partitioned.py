@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -75,7 +75,7 @@ class Partitioned(nn.Module):
         return sum(1 for _ in self)
 
     def __iter__(self) -> Iterator[nn.Module]:
-        return itertools.chain.from_iterable(one._modules.values() for one in self.partitions)  # type: ignore[arg-type]
+        return itertools.chain.from_iterable(cast("Iterable[nn.Sequential]", self.partitions))
 
     def __getitem__(self, index: int) -> nn.Module:
         return list(self)[index]
@@ -115,7 +115,7 @@ class Partitioned(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update(self._scratch_keys(prefix))
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         for key in self._scratch_keys(prefix):
             state_dict.pop(key, None)
         super()._load_from_state_dict(state_dict, prefix, *args)
