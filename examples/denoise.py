@@ -1,4 +1,4 @@
-"""Trains a small U-Net to denoise photographs, with crosslane's portal, map and input buffer."""
+"""Trains a small U-Net to denoise photographs, through a pipeline on two CPU lanes."""
 
 import argparse
 from pathlib import Path
@@ -6,9 +6,10 @@ from pathlib import Path
 import torch
 from tqdm import trange
 
+import crosslane as cl
 import photos
 import picture
-from portal_unet import PortalUNet, backpropagate
+from pipeline_unet import backpropagate, pipeline_of
 from unet import UNet, psnr
 
 BATCH = 16
@@ -21,7 +22,7 @@ def mean_psnr(patches: torch.Tensor, clean: torch.Tensor) -> float:
 
 
 def check_against_plain_pytorch(
-    model: PortalUNet, noisy: torch.Tensor, clean: torch.Tensor, scores: torch.Tensor
+    model: UNet, pipe: cl.Pipeline, noisy: torch.Tensor, clean: torch.Tensor, scores: torch.Tensor
 ) -> str:
     """Raises unless the outputs, scores and gradients of this step are those of the plain model."""
     plain = UNet()
@@ -30,7 +31,7 @@ def check_against_plain_pytorch(
     plain_scores = torch.stack([psnr(*pair) for pair in zip(denoised, clean, strict=True)])
     (-plain_scores.mean()).backward()
 
-    torch.testing.assert_close(model(noisy), denoised)
+    torch.testing.assert_close(pipe(noisy), denoised)
     torch.testing.assert_close(scores, plain_scores)
     ours = {name: parameter.grad for name, parameter in model.named_parameters()}
     theirs = {name: parameter.grad for name, parameter in plain.named_parameters()}
@@ -45,15 +46,15 @@ def check_against_plain_pytorch(
     )
 
 
-def train(model: PortalUNet, images: list[torch.Tensor], steps: int) -> None:
+def train(model: UNet, pipe: cl.Pipeline, images: list[torch.Tensor], steps: int) -> None:
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, total_steps=steps)
     progress = trange(steps, desc="Training", unit="step", mininterval=0.5)
     for step in progress:
         noisy, clean = photos.sample(images, BATCH)
-        scores = backpropagate(model, noisy, clean)
+        scores = backpropagate(pipe, noisy, clean)
         if step == 0:
-            progress.write(check_against_plain_pytorch(model, noisy, clean, scores))
+            progress.write(check_against_plain_pytorch(model, pipe, noisy, clean, scores))
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
@@ -61,9 +62,9 @@ def train(model: PortalUNet, images: list[torch.Tensor], steps: int) -> None:
 
 
 @torch.no_grad()
-def evaluate(model: PortalUNet, images: list[torch.Tensor], path: Path) -> None:
+def evaluate(pipe: cl.Pipeline, images: list[torch.Tensor], path: Path) -> None:
     noisy, clean = photos.sample(images, 48, photos.PREVIEW_PATCH)
-    denoised = model(noisy)
+    denoised = pipe(noisy)
     before, after = mean_psnr(noisy, clean), mean_psnr(denoised, clean)
     print(f"PSNR on held-out patches: {before:.1f} dB noisy, {after:.1f} dB denoised.")
 
@@ -82,7 +83,7 @@ def evaluate(model: PortalUNet, images: list[torch.Tensor], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev demo", description=__doc__)
     parser.add_argument("--images", type=Path, metavar="DIR", help="a folder of your photographs")
-    parser.add_argument("--steps", type=int, default=1000, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=800, help="default: %(default)s")
     parser.add_argument("--output", type=Path, default=PICTURE, metavar="PNG", help="the picture")
     options = parser.parse_args()
     if options.steps < 1:
@@ -93,9 +94,10 @@ def main() -> None:
         parser.error(str(error))
 
     torch.manual_seed(0)
-    model = PortalUNet()
-    train(model, training, options.steps)
-    evaluate(model, held_out, options.output)
+    model = UNet()
+    pipe = pipeline_of(model)
+    train(model, pipe, training, options.steps)
+    evaluate(pipe, held_out, options.output)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,28 @@
+"""The demo in Python and in C++, for a few steps. Each checks its first against the plain model."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from PIL import Image
+
+DEMO = Path(__file__).parents[2] / "examples" / "denoise.py"
+
+
+def check_run(*command):
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert finished.returncode == 0, finished.stderr
+    assert "First step matches" in finished.stdout
+    assert re.search(r"\d+\.\d dB noisy, \d+\.\d dB denoised", finished.stdout)
+
+
+def test_the_python_demo_trains_and_draws_its_picture(tmp_path):
+    picture = tmp_path / "denoised.png"
+    check_run(sys.executable, DEMO, "--steps", "3", "--output", picture)
+    with Image.open(picture) as image:
+        assert image.width > image.height > 0
+
+
+def test_the_cpp_demo_trains(build_dir):
+    check_run(build_dir / "bin" / "denoise", "3")
