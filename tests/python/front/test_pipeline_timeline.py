@@ -177,3 +177,5 @@ def test_stages_show_in_the_profiler(pipe):
     for stage in range(3):
         assert counts[f"crosslane stage {stage} forward"] == 2
         assert counts[f"crosslane stage {stage} backward"] == 2
+    callers = {event.cpu_parent.name for event in profile.events() if event.name == "aten::tanh"}
+    assert "crosslane stage 1 forward" in callers

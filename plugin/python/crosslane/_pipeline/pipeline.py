@@ -147,7 +147,7 @@ class Pipeline(ModelFront):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Keep the gradients of the calls in the block on this rank, until the next call outside it."""
+        """Keep the block's gradients on this rank, until the next call outside it."""
         with nullcontext() if self._parallel is None else self._parallel.no_sync():
             yield
 

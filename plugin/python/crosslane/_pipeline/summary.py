@@ -32,7 +32,7 @@ Summary = tuple[Sequence[StageSummary], Sequence[PortalSummary]]
 
 
 class MeasuredCall(Call):
-    """Notes in `sizes` the bytes of each channel that each stage writes for the first micro-batch."""
+    """Notes in `sizes` the bytes of each stage's channels in the first micro-batch."""
 
     sizes: dict[int, list[int]]
 
@@ -50,7 +50,7 @@ def _bytes_of(tensors: Sequence[Tensor]) -> int:
 
 
 def of_sequential(module: nn.Module, cut: Cut, sizes: dict[int, list[int]]) -> Summary:
-    """Summarise the cut of an nn.Sequential, whose stages write their skips and then their output."""
+    """Summarise an nn.Sequential's stages, which write their skips and then their output."""
     names = iter(module._modules)
     stages, portals = [], []
     for number, stage in enumerate(cut.stages):

@@ -54,7 +54,7 @@ class Timeline:
 
     @property
     def seconds(self) -> float:
-        """The time during which a pass was under way. What the caller did in between is left out."""
+        """The time in which a pass was under way, without the caller's work in between."""
         passes: dict[tuple[int, bool], tuple[float, float]] = {}
         for span in self.spans:
             begin, end = passes.get((span.call, span.backward), (span.begin, span.end))
