@@ -133,6 +133,9 @@ class ScriptOptimizer : public torch::CustomClassHolder {
         slot = or_undefined(tensors.at(next++));
       }
       state.step = or_undefined(tensors.at(next++));
+      if (state.step.defined() && !state.step.is_cpu()) {
+        state.step = state.step.to(at::kFloat);  // It may have been saved from the CPU.
+      }
     }
     return restored;
   }

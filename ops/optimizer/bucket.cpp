@@ -118,7 +118,9 @@ void Bucket::launch(const Lists& lists, const Group& group, const at::Tensor& fo
   };
   const Options& with = group.options;
   const at::Tensor lr = here(group.lr);
-  const auto skip = found_inf.defined() ? std::optional(here(found_inf)) : std::nullopt;
+  // A GradScaler adds up the flags of all devices, and the kernels skip only on exactly 1.
+  const auto skip =
+      found_inf.defined() ? std::optional(here(found_inf).clamp_max(1)) : std::nullopt;
   const bool maximize = with.maximize != 0;
   if (counts_steps(rule_)) {
     at::_foreach_add_(steps, 1);

@@ -22,20 +22,19 @@ double increment(const Guarded& step) {
 
 }  // namespace
 
-CpuPass::CpuPass(Rule rule, std::span<const Group> groups, size_t capacity) : rule_(rule) {
-  for (const Group& group : groups) {
-    Options& options = options_.emplace_back(group.options);
-    if (group.lr.defined() && capacity > 0) {
-      options.lr = group.lr.item<double>();
-    }
-  }
+CpuPass::CpuPass(Rule rule, std::span<const Group> groups, size_t capacity)
+    : rule_(rule), groups_(groups.begin(), groups.end()) {
   jobs_.reserve(capacity);
   entries_.reserve(capacity);
   ends_.reserve(capacity);
 }
 
 void CpuPass::add(Entry& entry) {
-  const Options& options = options_[entry.group];
+  Group& group = groups_[entry.group];
+  if (group.lr.defined()) {
+    group.options.lr = std::exchange(group.lr, {}).item<double>();
+  }
+  const Options& options = group.options;
   const auto in_use = slots_in_use(rule_, options);
   const at::Tensor& grad = entry.param.tensor().grad();
   CpuJob job{grad.scalar_type(),

@@ -1,6 +1,7 @@
 #include "optimizer/entry.h"
 
 #include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 
 namespace crosslane::optimizer {
@@ -56,7 +57,14 @@ bool is_plain_dense(const at::Tensor& tensor) {
 
 Guarded::Guarded(at::Tensor tensor) : tensor_(std::move(tensor)) {
   if (tensor_.defined() && is_plain_dense(tensor_)) {
+    storage_bytes_ = tensor_.storage().nbytes();
+    const size_t needed = at::detail::computeStorageNbytes(
+        tensor_.sizes(), tensor_.strides(), tensor_.itemsize(), tensor_.storage_offset());
+    TORCH_CHECK(needed <= storage_bytes_, "crosslane.capture_optimizer: a tensor of shape ",
+                tensor_.sizes(), " needs ", needed, " bytes but its storage has ", storage_bytes_,
+                "; resize the storage back before the step");
     address_ = address_of(tensor_);
+    device_ = tensor_.device();
     dtype_ = tensor_.dtype();
     layout_.append(tensor_.sizes().begin(), tensor_.sizes().end());
     layout_.append(tensor_.strides().begin(), tensor_.strides().end());
@@ -85,7 +93,8 @@ bool Guarded::holds() const {
   if (!is_plain_dense(tensor_)) {
     return dtype_ == caffe2::TypeMeta();  // As it was, and so still an obstacle.
   }
-  return address_of(tensor_) == address_ && has_layout_of(tensor_);
+  return address_of(tensor_) == address_ && tensor_.storage().nbytes() == storage_bytes_ &&
+         tensor_.device() == device_ && has_layout_of(tensor_);
 }
 
 Entry::Entry(const at::Tensor& parameter, size_t group_index)

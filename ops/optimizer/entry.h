@@ -23,6 +23,9 @@ class Guarded {
  private:
   at::Tensor tensor_;
   void* address_ = nullptr;
+  size_t storage_bytes_ = 0;
+  /// An empty tensor has the same address on all of them.
+  c10::Device device_ = c10::kCPU;
   caffe2::TypeMeta dtype_;
   /// The sizes, and then the strides.
   c10::SmallVector<int64_t, 4> layout_;

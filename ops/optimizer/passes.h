@@ -31,7 +31,8 @@ class CpuPass {
   void count_step(CpuJob& job, const Entry& entry);
 
   Rule rule_;
-  std::vector<Options> options_;
+  /// A learning rate on an accelerator is read into the options when a CPU tensor first needs it.
+  std::vector<Group> groups_;
   std::vector<CpuJob> jobs_;
   std::vector<Entry*> entries_;
   /// Where each job ends, counting the elements of all.

@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 
 #include <map>
-#include <unordered_set>
 
 #include "optimizer/clipping.h"
 
@@ -24,18 +23,34 @@ const char* gradient_obstacle(const at::Tensor& param, const at::Tensor& grad) {
   return nullptr;
 }
 
+/// Such parameters must be updated one after the other. Those with gaps may interleave, so only
+/// their first elements count.
+bool any_share_memory(const std::vector<Entry>& entries) {
+  std::vector<std::pair<uintptr_t, uintptr_t>> spans;
+  for (const Entry& entry : entries) {
+    const at::Tensor& param = entry.param.tensor();
+    if (const auto start = reinterpret_cast<uintptr_t>(entry.param.address()); start != 0) {
+      spans.emplace_back(start,
+                         start + (param.is_non_overlapping_and_dense() ? param.nbytes() : 1));
+    }
+  }
+  std::ranges::sort(spans);
+  return std::ranges::adjacent_find(spans, [](const auto& one, const auto& next) {
+           return next.first < one.second;
+         }) != spans.end();
+}
+
 }  // namespace
 
 Plan::Plan(Rule rule, const std::vector<std::vector<at::Tensor>>& groups)
     : rule_(rule), group_count_(groups.size()) {
-  std::unordered_set<const c10::TensorImpl*> seen;
   for (size_t group = 0; group < groups.size(); ++group) {
     for (const at::Tensor& param : groups[group]) {
-      has_duplicates_ = !seen.insert(param.unsafeGetTensorImpl()).second || has_duplicates_;
       entries_.emplace_back(param, group);
       cpu_count_ += param.is_cpu() ? 1 : 0;
     }
   }
+  shares_memory_ = any_share_memory(entries_);
 }
 
 void Plan::set_state(size_t parameter, const ParameterState& state) {
@@ -47,8 +62,9 @@ void Plan::set_state(size_t parameter, const ParameterState& state) {
 std::optional<Outcome> Plan::check(const StepSettings& settings) const {
   TORCH_CHECK_VALUE(settings.groups.size() == group_count_, "crosslane.capture_optimizer: got ",
                     settings.groups.size(), " groups of options for ", group_count_);
-  const char* obstacle = has_duplicates_ ? "a parameter is listed twice" : nullptr;
+  const char* obstacle = shares_memory_ ? "two parameters share memory" : nullptr;
   std::vector<int64_t> lacking;
+  bool host_must_look = cpu_count_ > 0 || rule_ == Rule::kRmsprop;
   for (int64_t index = 0; index < std::ssize(entries_); ++index) {
     const Entry& entry = entries_[index];
     if (!entry.param.holds()) {
@@ -63,22 +79,24 @@ std::optional<Outcome> Plan::check(const StepSettings& settings) const {
     }
     obstacle =
         entry.obstacle != nullptr ? entry.obstacle : gradient_obstacle(entry.param.tensor(), grad);
-    const auto in_use = slots_in_use(rule_, settings.groups[entry.group].options);
+    const Options& options = settings.groups[entry.group].options;
+    const auto in_use = slots_in_use(rule_, options);
     bool complete = !counts_steps(rule_) || entry.step.defined();
     for (size_t slot = 0; slot < kStateSlots; ++slot) {
       complete = complete && (!in_use[slot] || entry.slots[slot].defined());
     }
     if (!complete) {
       lacking.push_back(index);
+      // SGD's first momentum is not dampened, so it matters which step is the first.
+      host_must_look = host_must_look || options.dampening != 0;
     }
   }
   if (obstacle != nullptr) {
     return Outcome{Kind::kUnsupported, obstacle};
   }
-  // Where the host can look, a skipped step does not even make state.
+  // Where the host looks, a skipped step does not even make state.
   const at::Tensor& found_inf = settings.found_inf;
-  if (found_inf.defined() && (cpu_count_ > 0 || rule_ == Rule::kRmsprop) &&
-      found_inf.item<double>() != 0) {
+  if (found_inf.defined() && host_must_look && found_inf.item<double>() != 0) {
     Outcome skipped{Kind::kDone};
     if (settings.max_grad_norm) {
       skipped.grad_norm = at::full({}, std::numeric_limits<float>::infinity(), at::kFloat);

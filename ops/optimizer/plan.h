@@ -50,7 +50,7 @@ class Plan {
   size_t group_count_;
   std::vector<Entry> entries_;
   size_t cpu_count_ = 0;
-  bool has_duplicates_ = false;
+  bool shares_memory_ = false;
   std::optional<std::vector<Bucket>> buckets_;
   std::mutex mutex_;
 };

@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from crosslane._native import classes
-from crosslane._optimizer_plan import Plan, rule_of
+from crosslane._optimizer_plan import Plan, bare_step, rule_of
 
 _STATE_VERSION = 1
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
@@ -23,6 +23,7 @@ class _Capture:
         self.stock_class = stock_class
         self.plan = None if rule is None else Plan(rule)
         self.obstacle = None if rule else f"{stock_class.__name__} has a step of its own"
+        self.max_grad_norm: float | None = None
         self._has_warned = False
 
     def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -37,7 +38,7 @@ class _Capture:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self.obstacle, optimizer.grad_norm = plan.step(optimizer, optimizer.max_grad_norm)
+        self.obstacle, optimizer.grad_norm = plan.step(optimizer, self.max_grad_norm)
         if self.obstacle is not None:
             self._stock_step(optimizer)
         return loss
@@ -49,51 +50,60 @@ class _Capture:
                 f"crosslane.capture_optimizer: taking the stock step, as {self.obstacle}",
                 stacklevel=2,
             )
-        if optimizer.max_grad_norm is not None:
+        if self.max_grad_norm is not None:
             if args and callable(args[0]):
-                args = (_then_clip(args[0], optimizer), *args[1:])
+                args = (self._then_clip(args[0], optimizer), *args[1:])
             elif kwargs.get("closure") is not None:
-                kwargs["closure"] = _then_clip(kwargs["closure"], optimizer)
+                kwargs["closure"] = self._then_clip(kwargs["closure"], optimizer)
             else:
-                _clip(optimizer)
+                self._clip(optimizer)
         # Our step has run the hooks already.
-        step: Any = self.stock_class.step
-        return (step.__wrapped__ if getattr(step, "hooked", False) else step)(
-            optimizer, *args, **kwargs
-        )
+        return bare_step(self.stock_class)(optimizer, *args, **kwargs)
 
+    def _clip(self, optimizer: Any) -> None:
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        scale = getattr(optimizer, "grad_scale", None)
+        optimizer.grad_norm = classes._OptimizerPlan.clip(params, self.max_grad_norm, scale)
 
-def _clip(optimizer: Any) -> None:
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    scale = getattr(optimizer, "grad_scale", None)
-    optimizer.grad_norm = classes._OptimizerPlan.clip(params, optimizer.max_grad_norm, scale)
+    def _then_clip(self, closure: Callable[[], Any], optimizer: Any) -> Callable[[], Any]:
+        def clipped() -> Any:
+            loss = closure()
+            self._clip(optimizer)
+            return loss
 
-
-def _then_clip(closure: Callable[[], Any], optimizer: Any) -> Callable[[], Any]:
-    def clipped() -> Any:
-        loss = closure()
-        _clip(optimizer)
-        return loss
-
-    return clipped
+        return clipped
 
 
 @functools.cache
 def _captured_class(stock_class: type[Optimizer]) -> type[Optimizer]:
     """A subclass with the same name. A step on the instance would be lost in a pickle."""
 
+    @functools.wraps(stock_class.__init__)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        """For code that makes another optimizer with `type(optimizer)(...)`."""
+        stock_class.__init__(self, *args, **kwargs)
+        self.__dict__.update(_capture=_Capture(stock_class), grad_norm=None)
+
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
         self._opt_called = True  # A scheduler checks that the optimizer stepped first.
         return self._capture.step(self, *args, **kwargs)
 
     def reduce(self: Any, _: int) -> tuple[Any, ...]:
-        return _restore, (_STATE_VERSION, stock_class, self.max_grad_norm), self.__getstate__()
+        state = self.__getstate__()
+        if isinstance(state, dict):  # A subclass may save all its members.
+            state = {name: value for name, value in state.items() if name != "_capture"}
+        return _restore, (_STATE_VERSION, stock_class, self._capture.max_grad_norm), state
 
     # GradScaler reads the signature. Dynamo must not trace into a step that it cannot see.
     hooked = Optimizer.profile_hook_step(functools.wraps(stock_class.step, updated=())(step))
     opaque: Any = torch._disable_dynamo(hooked)
     opaque.hooked = opaque._wrapped_by_lr_sched = True
-    members = {"step": opaque, "__reduce_ex__": reduce, "__module__": stock_class.__module__}
+    members = {
+        "__init__": init,
+        "step": opaque,
+        "__reduce_ex__": reduce,
+        "__module__": stock_class.__module__,
+    }
     return type(stock_class)(stock_class.__name__, (stock_class,), members)
 
 
@@ -105,6 +115,13 @@ def _restore(version: int, stock_class: type[Optimizer], max_grad_norm: float | 
             "upgrade crosslane"
         )
     return capture_optimizer(stock_class.__new__(stock_class), max_grad_norm)
+
+
+def _is_scheduler_wrapper(step: Any, stock_class: type[Optimizer]) -> bool:
+    return (
+        hasattr(step, "_wrapped_by_lr_sched")
+        and getattr(step, "__wrapped__", None) is stock_class.step
+    )
 
 
 def capture_optimizer(optimizer: _Optimizer, max_grad_norm: float | None = None) -> _Optimizer:
@@ -124,16 +141,16 @@ def capture_optimizer(optimizer: _Optimizer, max_grad_norm: float | None = None)
             "or None"
         )
     members = optimizer.__dict__
-    if "step" in members and not hasattr(members["step"], "_wrapped_by_lr_sched"):
-        raise ValueError(
-            "crosslane.capture_optimizer: something has replaced this optimizer's step, and would "
-            "go on calling the stock one; capture the optimizer first"
-        )
     if "_capture" not in members:
+        if "step" in members and not _is_scheduler_wrapper(members["step"], type(optimizer)):
+            raise ValueError(
+                "crosslane.capture_optimizer: something has replaced this optimizer's step, and "
+                "would go on calling the stock one; capture the optimizer first"
+            )
         members.pop("step", None)  # A scheduler's wrapper, whose job our step does.
         members.update(_capture=_Capture(type(optimizer)), grad_norm=None)
         optimizer.__class__ = _captured_class(type(optimizer))  # type: ignore[assignment]
-    members["max_grad_norm"] = None if max_grad_norm is None else float(max_grad_norm)
+    members["_capture"].max_grad_norm = None if max_grad_norm is None else float(max_grad_norm)
     return optimizer
 
 

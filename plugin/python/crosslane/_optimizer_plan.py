@@ -16,26 +16,51 @@ _DONE, _STALE, _NEEDS_STATE, _UNSUPPORTED = range(4)
 
 
 class Rule(NamedTuple):
-    """An update rule: its number in C++, and the state keys of its three slots."""
+    """An update rule: its number in C++, the state keys of its three slots, and its options."""
 
     number: int
     slots: tuple[str | None, str | None, str | None]
+    options: frozenset[str]
+    """A group may hold any other key for its owner's use."""
 
 
-_SGD = Rule(0, ("momentum_buffer", None, None))
+def _options(*own: str) -> frozenset[str]:
+    return frozenset(("weight_decay", "maximize", *own))
+
+
+_SGD = Rule(0, ("momentum_buffer", None, None), _options("momentum", "dampening", "nesterov"))
 _RULES: dict[type[optim.Optimizer], Rule] = {
     optim.SGD: _SGD,
-    optim.Adam: Rule(1, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")),  # AdamW is an Adam.
-    optim.RMSprop: Rule(2, ("square_avg", "momentum_buffer", "grad_avg")),
-    optim.Adagrad: Rule(3, ("sum", None, None)),
+    # AdamW is an Adam.
+    optim.Adam: Rule(
+        1,
+        ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
+        _options("betas", "eps", "amsgrad", "decoupled_weight_decay"),
+    ),
+    optim.RMSprop: Rule(
+        2,
+        ("square_avg", "momentum_buffer", "grad_avg"),
+        _options("alpha", "eps", "momentum", "centered"),
+    ),
+    optim.Adagrad: Rule(3, ("sum", None, None), _options("lr_decay", "eps")),
 }
+
+
+_HOOK_CODE = optim.Optimizer.profile_hook_step(len).__code__  # type: ignore[arg-type]
+
+
+def bare_step(stock_class: type[optim.Optimizer]) -> Any:
+    """The class's step without the wrapper that runs the hooks."""
+    step: Any = stock_class.step
+    while getattr(step, "__code__", None) is _HOOK_CODE:
+        step = step.__wrapped__
+    return step
 
 
 def rule_of(stock_class: type[optim.Optimizer]) -> Rule | None:
     """The rule of a class that has one of the stock steps, and None for any other."""
     for known, rule in _RULES.items():
-        same_step = inspect.unwrap(stock_class.step) is inspect.unwrap(known.step)
-        if issubclass(stock_class, known) and same_step:
+        if issubclass(stock_class, known) and bare_step(stock_class) is bare_step(known):
             return rule
     return None
 
@@ -51,7 +76,7 @@ class Plan:
         self._native: Any = None
         self._groups: list[list[Tensor]] = []
         self._state: list[Any] = []
-        self._uses_cuda = False
+        self._device_types: set[str] = set()
 
     def step(self, optimizer: Any, max_grad_norm: float | None) -> tuple[str | None, Tensor | None]:
         """Take the step and return the gradients' norm, or say why the stock step must."""
@@ -63,25 +88,25 @@ class Plan:
             lr = group["lr"]
             on_device = isinstance(lr, Tensor) and not lr.is_cpu
             device_lrs.append(lr if on_device else None)
-            values = [group.get(name, 0) for name in self._option_names]
-            options += map(float, [0 if on_device else lr, *values, *group.get("betas", (0, 0))])
+            own = {name: group[name] for name in self._rule.options}
+            values = [own.get(name, 0) for name in self._option_names]
+            options += map(float, [0 if on_device else lr, *values, *own.get("betas", (0, 0))])
         scaler = [getattr(optimizer, name, None) for name in ("grad_scale", "found_inf")]
-        settings = (options, device_lrs, max_grad_norm, *scaler)
+
+        def attempt() -> Any:
+            if self._in_cuda_graph():
+                self._check_replayable(device_lrs)
+            return self._native.step(options, device_lrs, max_grad_norm, *scaler)
 
         if change := self._find_change(optimizer):
             self._capture(optimizer, change)
-        if self._in_cuda_graph() and any(lr is None for lr in device_lrs):
-            raise RuntimeError(
-                "crosslane.capture_optimizer: a CUDA graph would freeze this learning rate; make "
-                "lr a tensor on the GPU"
-            )
-        outcome, reason, lacking, norm = self._native.step(*settings)
+        outcome, reason, lacking, norm = attempt()
         if outcome == _STALE:
             self._capture(optimizer, reason)
-            outcome, reason, lacking, norm = self._native.step(*settings)
+            outcome, reason, lacking, norm = attempt()
         if outcome == _NEEDS_STATE:
             self._make_state(optimizer, lacking)
-            outcome, reason, lacking, norm = self._native.step(*settings)
+            outcome, reason, lacking, norm = attempt()
         if outcome == _DONE:
             return None, norm
         return reason or "a parameter's state is incomplete", None
@@ -101,7 +126,7 @@ class Plan:
         self._native = None
         self._groups = [list(group["params"]) for group in optimizer.param_groups]
         params = list(chain.from_iterable(self._groups))
-        self._uses_cuda = any(param.is_cuda for param in params)
+        self._device_types = {device.type for device in {param.device for param in params}}
         native = classes._OptimizerPlan(self._rule.number, self._groups)
         having = [index for index, param in enumerate(params) if optimizer.state.get(param)]
         self._hand_over_state(native, optimizer, having, first_momentum=False)
@@ -109,11 +134,7 @@ class Plan:
         self.reasons[reason] += 1
 
     def _make_state(self, optimizer: Any, lacking: list[int]) -> None:
-        if self._in_cuda_graph():
-            raise RuntimeError(
-                "crosslane.capture_optimizer: a CUDA graph would reset the state that this step "
-                "makes; take one step before capturing the graph"
-            )
+        self._check_may_make_state()
         lists = len(inspect.signature(optimizer._init_group).parameters) - 1
         with torch.no_grad():
             for group in optimizer.param_groups:
@@ -133,15 +154,51 @@ class Plan:
         for index in indices:
             state = optimizer.state[params[index]]
             step = state.get("step") if self._rule is not _SGD else None
-            if isinstance(step, Tensor) and step.device != params[index].device:
-                step = state["step"] = step.to(params[index].device, torch.float32)
+            if isinstance(step, Tensor) and not _counts_beside(step, params[index]):
+                self._check_may_make_state()
+                step = state["step"] = _moved_counter(step, params[index].device)
             tensors += [*map(state.get, self._rule.slots), step]
         tensors = [tensor if isinstance(tensor, Tensor) else None for tensor in tensors]
         native.set_states(indices, tensors, first_momentum)
         self._state = list(_state_objects(optimizer.state))
 
     def _in_cuda_graph(self) -> bool:
-        return self._uses_cuda and torch.cuda.is_current_stream_capturing()
+        return self._device_types != {"cpu"} and _is_stream_capturing()
+
+    def _check_replayable(self, device_lrs: list[Tensor | None]) -> None:
+        if "cpu" in self._device_types:
+            raise RuntimeError(
+                "crosslane.capture_optimizer: a CUDA graph would not update the parameters on the "
+                "CPU; give them an optimizer of their own"
+            )
+        if any(lr is None for lr in device_lrs):
+            raise RuntimeError(
+                "crosslane.capture_optimizer: a CUDA graph would freeze this learning rate; make "
+                "lr a tensor on the GPU"
+            )
+
+    def _check_may_make_state(self) -> None:
+        if self._in_cuda_graph():
+            raise RuntimeError(
+                "crosslane.capture_optimizer: a CUDA graph would reset the state that this step "
+                "makes; take one step before capturing the graph"
+            )
+
+
+def _is_stream_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _counts_beside(step: Tensor, param: Tensor) -> bool:
+    if param.is_cpu:
+        return step.is_cpu
+    return step.device == param.device and step.dtype == torch.float32
+
+
+def _moved_counter(step: Tensor, device: torch.device) -> Tensor:
+    if step.is_cpu:  # Unlike an upload, a fill does not make the host wait.
+        return torch.full((), float(step), dtype=torch.float32, device=device)
+    return step.to(device, torch.float32)
 
 
 def _state_objects(state: dict[Any, Any]) -> Iterator[Any]:

@@ -1,0 +1,163 @@
+"""The captured step gives the stock step's numbers."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+from twins import KINDS, ONE_OF_EACH, Twins, captures, odd_tensors, on_cpu, params_of, plain_tensors
+
+import crosslane as cl
+
+FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
+
+
+def results(optimizer):
+    (param,) = params_of(optimizer)
+    return {"param": param.detach(), **optimizer.state.get(param, {})}
+
+
+def gradient(size, dtype):
+    """Away from zero, where the stock float16 step divides by a square that has underflowed."""
+    values = torch.randn(size)
+    return (values + values.sign()).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_200_steps_stay_as_close_to_exact_as_the_stock_ones(kind, dtype, device):
+    twins = Twins(kind, [torch.randn(37).to(device, dtype)])
+    ((param, twin),) = twins.pairs()
+    wide = on_cpu(twin).double()
+    exact = KINDS[kind]([wide])
+    for _ in range(200):
+        twin.grad = gradient(37, dtype)
+        param.grad, wide.grad = twin.grad.to(device, copy=True), twin.grad.double()
+        twins.step_both()
+        exact.step()
+
+    ours, stock = results(twins.ours), results(twins.stock)
+    assert list(ours) == list(stock)
+    for name, wanted in results(exact).items():
+        assert ours[name].dtype == stock[name].dtype
+        rounding = 2 * (stock[name] - wanted).abs().max()
+        rounding += (
+            (100 if dtype == torch.float64 else 4) * torch.finfo(dtype).eps * wanted.abs().max()
+        )
+        assert (ours[name].cpu() - wanted).abs().max() <= rounding, name
+    assert cl.explain_optimizer(twins.ours) == (1, {"the first step": 1}, None)
+
+
+def check_one_rounding_a_step(kind, dtype):
+    param = torch.randn(37).to(dtype)
+    wide = param.to(torch.float64, copy=True)
+    ours, exact = cl.capture_optimizer(KINDS[kind]([param]), 3.0), KINDS[kind]([wide])
+    for _ in range(4):
+        param.grad = gradient(37, dtype)
+        wide.grad = param.grad.to(torch.float64, copy=True)
+        ours.step()
+        torch.nn.utils.clip_grad_norm_(wide, 3.0)
+        exact.step()
+        for name, wanted in results(exact).items():
+            actual = results(ours)[name]
+            assert_close(
+                actual, wanted.to(actual.dtype), rtol=max(torch.finfo(dtype).eps, 1e-5), atol=1e-6
+            )
+            wanted.copy_(actual)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_half_precision_is_rounded_once_a_step(kind, dtype):
+    check_one_rounding_a_step(kind, dtype)
+
+
+def test_the_kernel_for_any_processor():
+    script = (
+        "import torch, test_optimizer_values as t\n"
+        "assert not torch.backends.cpu.get_cpu_capability().startswith('AVX')\n"
+        "torch.manual_seed(0)\n"
+        "for kind in t.KINDS:\n"
+        "    for dtype in t.FLOATS: t.check_one_rounding_a_step(kind, dtype)"
+    )
+    path = os.pathsep.join([str(Path(__file__).parent), str(Path(cl.__file__).parents[1])])
+    environment = {**os.environ, "ATEN_CPU_CAPABILITY": "default", "PYTHONPATH": path}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+@pytest.mark.parametrize("kind", ONE_OF_EACH)
+def test_odd_parameters_and_gradients_laid_out_otherwise(kind, device):
+    twins = Twins(kind, odd_tensors(device) + plain_tensors(device))
+    for optimizer in twins.both:
+        sum(param.sin().sum() for param in params_of(optimizer)).backward()
+    twins.step_both()
+    twins.run(2)
+    twins.give_gradients()
+    (param, _), (last, last_twin) = twins.pairs()[-2:]
+    param.grad = param.grad.t().contiguous().t()
+    last.grad, last_twin.grad = last.grad[0].expand(3), last_twin.grad[0].expand(3)
+    twins.step_both()
+    twins.check()
+    assert captures(twins.ours) == 1
+    for param, twin in twins.pairs():
+        for name, state in twins.ours.state[param].items():
+            assert state.stride() == twins.stock.state[twin][name].stride()
+
+
+def test_threads_share_the_elements_and_change_no_bit():
+    def after_steps(threads, max_grad_norm):
+        torch.set_num_threads(threads)
+        torch.manual_seed(0)
+        sizes = [0, 40_001, 3, 0, 0, 70_003, 1, 0]
+        twins = Twins("adamw", [torch.randn(size).double() for size in sizes], max_grad_norm)
+        twins.run(2)
+        twins.check()
+        return params_of(twins.ours)
+
+    threads = torch.get_num_threads()
+    try:
+        assert_close(after_steps(3, None), after_steps(1, None), rtol=0, atol=0)
+        after_steps(3, 1.0)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("max_grad_norm", [0.5, 100.0])
+@pytest.mark.parametrize("kind", ONE_OF_EACH)
+def test_clipping_is_clip_grad_norm_and_then_the_step(kind, max_grad_norm, device):
+    twins = Twins(kind, odd_tensors(device) + plain_tensors(device, torch.float32), max_grad_norm)
+    assert twins.ours.grad_norm is None
+    twins.run(3, leave_out={2})
+    twins.check(rtol=1e-5, atol=1e-6)
+    twins.run(1, leave_out=range(8))
+    assert twins.ours.grad_norm == 0
+
+
+def test_clipping_on_the_cpu_only_reads_the_gradients():
+    twins = Twins("sgd", max_grad_norm=0.1)
+    twins.give_gradients()
+    twins.ours.step()
+    for param, twin in twins.pairs():
+        assert torch.equal(param.grad, twin.grad)
+
+
+def test_the_norm_of_half_gradients_does_not_overflow(device):
+    param = torch.zeros(100, dtype=torch.float16, device=device)
+    param.grad = torch.full_like(param, 10_000)
+    optimizer = cl.capture_optimizer(torch.optim.SGD([param], lr=1), 100)
+    optimizer.step()
+    assert_close(optimizer.grad_norm.item(), 100_000.0, rtol=1e-5, atol=0)
+    assert_close(param, torch.full_like(param, -10))
+
+
+@pytest.mark.parametrize("kind", ["sgd-dampened", "adamw"])
+def test_keys_of_other_optimizers_in_a_group_mean_nothing(kind):
+    twins = Twins(kind)
+    for optimizer in twins.both:
+        extras = {"decoupled_weight_decay": True, "betas": None, "alpha": "mine"}
+        optimizer.param_groups[0] = extras | optimizer.param_groups[0]
+    twins.run(2)
+    twins.check()
