@@ -13,6 +13,7 @@ using pipeline::Tensors;
 using Names = std::vector<std::string>;
 
 thread_local std::exception_ptr error_to_annotate;
+thread_local const std::function<void()>* tasks_of_lane = nullptr;
 
 /// The Python object of the call is an attribute of the tensor `keeper`, which lives for as long as
 /// C++ holds that tensor: until backward is done or the graph is dropped.
@@ -40,6 +41,14 @@ class PythonModel final : public pipeline::Model, public torch::CustomClassHolde
     return run_stage(keeper_, static_cast<int64_t>(stage), static_cast<int64_t>(chunk),
                      static_cast<int64_t>(pipeline::current_phase()), inputs)
         .to<Bundles>();
+  }
+
+  /// Python calls straight back to `run_tasks`. Under its frame the thread keeps one Python thread
+  /// state, where each callback would otherwise make and destroy its own.
+  void host_lane(const std::function<void()>& tasks) override {
+    static const PythonOp host("crosslane::_host_lane");
+    tasks_of_lane = &tasks;
+    host();
   }
 
   /// Python calls `rethrow` to get hold of the exception, adds the note, and raises it again.
@@ -115,6 +124,7 @@ TORCH_LIBRARY_FRAGMENT(crosslane, m) {
       "Tensor[][]");
   m.def("_annotate_error(str note) -> ()");
   m.def("_handle_signals() -> ()");
+  m.def("_host_lane() -> ()");
   m.def("_gradients_ready(Tensor keeper, int stage, Tensor[] leaves, Tensor[] grads) -> ()");
 
   m.class_<PythonModel>("_PipelineModel")
@@ -124,6 +134,12 @@ TORCH_LIBRARY_FRAGMENT(crosslane, m) {
            [](const ModelObject& self) { self->timeline = std::make_shared<pipeline::Timeline>(); })
       .def("spans", [](const ModelObject& self) { return self->spans(); })
       .def("report_gradients", [](const ModelObject& self) { self->reports_gradients = true; })
+      .def_static("run_tasks",
+                  [] {
+                    if (tasks_of_lane != nullptr) {
+                      (*std::exchange(tasks_of_lane, nullptr))();
+                    }
+                  })
       .def_static("rethrow", [] {
         if (error_to_annotate) {
           std::rethrow_exception(std::exchange(error_to_annotate, nullptr));

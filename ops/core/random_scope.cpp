@@ -7,7 +7,10 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <cstring>
 #include <mutex>
+
+#include "core/dispatch.h"
 
 namespace crosslane {
 namespace {
@@ -41,21 +44,35 @@ bool takes_generator(const c10::Argument& argument) {
   return optional && optional->getElementType()->kind() == c10::TypeKind::GeneratorType;
 }
 
-void swap_states(at::Generator& first, at::Generator& second) {
+/// Returns the state that `first` had.
+at::Tensor swap_states(at::Generator& first, at::Generator& second) {
   // States are real tensors, whatever modes the op runs under.
   const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
                                                c10::default_excluded_set);
   const std::scoped_lock lock(first.mutex(), second.mutex());
-  const at::Tensor state = first.get_state();
+  at::Tensor state = first.get_state();
   first.set_state(second.get_state());
   second.set_state(state);
+  return state;
+}
+
+bool same_bytes(const at::Tensor& first, const at::Tensor& second) {
+  return first.nbytes() == second.nbytes() &&
+         std::memcmp(first.const_data_ptr(), second.const_data_ptr(), first.nbytes()) == 0;
+}
+
+at::Generator copy_of(at::Generator generator) {
+  const std::scoped_lock lock(generator.mutex());
+  return generator.clone();
 }
 
 }  // namespace
 
-RandomScope::RandomScope(uint64_t seed)
+RandomScope::RandomScope(uint64_t seed, Tape* tape)
     : seed_(seed),
       graph_task_(torch::autograd::get_current_graph_task_id()),
+      tape_(tape),
+      plays_back_(tape != nullptr && !tape->empty()),
       enclosing_(std::exchange(innermost_scope, this)),
       keys_(keys_with_scope()) {}
 
@@ -69,15 +86,16 @@ at::Generator RandomScope::seed_source() {
 }
 
 uint64_t RandomScope::draw_seed() {
+  if (innermost_scope != nullptr) {
+    innermost_scope->has_drawn_ = true;
+  }
   at::Generator source = seed_source();
   const std::scoped_lock lock(source.mutex());
   return source.get<at::CPUGeneratorImpl>()->random64();
 }
 
 uint64_t RandomScope::peek_seed() {
-  at::Generator source = seed_source();
-  const std::scoped_lock lock(source.mutex());
-  return source.clone().get<at::CPUGeneratorImpl>()->random64();
+  return copy_of(seed_source()).get<at::CPUGeneratorImpl>()->random64();
 }
 
 at::Generator RandomScope::generator_for(c10::Device device) {
@@ -94,21 +112,44 @@ at::Generator RandomScope::generator_for(c10::Device device) {
   return generators_.emplace_back(std::move(generator));
 }
 
+bool RandomScope::owns(const at::Generator& generator) const {
+  return std::ranges::find(generators_, generator) != generators_.end();
+}
+
+at::Generator RandomScope::through_tape(at::Generator given) {
+  if (plays_back_ && played_ < tape_->size()) {
+    return copy_of((*tape_)[played_++]);
+  }
+  if (enclosing_ != nullptr) {
+    given = enclosing_->through_tape(std::move(given));
+  }
+  if (tape_ != nullptr && !plays_back_) {
+    tape_->push_back(copy_of(given));
+  }
+  return given;
+}
+
+void RandomScope::note_draw(const c10::OperatorHandle& op) {
+  TORCH_CHECK(!graph_task_ || torch::autograd::get_current_graph_task_id() == *graph_task_,
+              "crosslane: ", op.schema().name(), " draws random numbers in a backward pass, as ",
+              "torch.utils.checkpoint does around dropout, and they are not those of the forward ",
+              "pass; use the pipeline's own checkpoint option instead");
+  has_drawn_ = true;
+}
+
 void RandomScope::run_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                          torch::jit::Stack* stack) {
   const auto proceed = [&] {
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRandomScopeKey),
                        stack);
   };
-  // The autograd engine carries the key to its own threads, which have no scope.
-  if (innermost_scope == nullptr) {
+  // The autograd engine carries the key to its own threads, which have no scope. A tracer draws
+  // nothing, and would keep our generator in its graph.
+  if (innermost_scope == nullptr || is_traced()) {
     proceed();
     return;
   }
-  TORCH_CHECK(torch::autograd::get_current_graph_task_id() == innermost_scope->graph_task_,
-              "crosslane: ", op.schema().name(), " would draw random numbers in a backward pass, ",
-              "as torch.utils.checkpoint does around dropout, and they would not be those of the ",
-              "forward pass; use the pipeline's own checkpoint option instead");
+  RandomScope& scope = *innermost_scope;
   const auto& formals = op.schema().arguments();
   const size_t first = stack->size() - formals.size();
   const c10::Device device = device_of(torch::jit::last(*stack, formals.size()));
@@ -117,7 +158,10 @@ void RandomScope::run_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys
   if (const auto formal = std::ranges::find_if(formals, takes_generator); formal != formals.end()) {
     c10::IValue& generator = (*stack)[first + (formal - formals.begin())];
     if (generator.isNone()) {
-      generator = innermost_scope->generator_for(device);
+      scope.note_draw(op);
+      generator = scope.generator_for(device);
+    } else if (!scope.owns(generator.toGenerator())) {
+      generator = scope.through_tape(generator.toGenerator());
     }
     proceed();
   } else if (device.is_cpu() && !under_python_mode) {
@@ -125,12 +169,19 @@ void RandomScope::run_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys
   } else {
     static std::recursive_mutex default_generators;
     const std::scoped_lock lock(default_generators);
-    at::Generator own = innermost_scope->generator_for(device);
+    at::Generator own = scope.generator_for(device);
     at::Generator shared = at::globalContext().defaultGenerator(device);
-    swap_states(own, shared);
-    const auto restore = c10::make_scope_exit([&] { swap_states(own, shared); });
-    const c10::impl::ExcludeDispatchKeyGuard once(kRandomScopeKey);
-    proceed();
+    const at::Tensor before = swap_states(own, shared);
+    at::Tensor after;
+    {
+      const auto restore = c10::make_scope_exit([&] { after = swap_states(shared, own); });
+      const c10::impl::ExcludeDispatchKeyGuard once(kRandomScopeKey);
+      proceed();
+    }
+    // Attention without dropout, and its backward, are tagged as random and draw nothing.
+    if (!same_bytes(before, after)) {
+      scope.note_draw(op);
+    }
   }
 }
 

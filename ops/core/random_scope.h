@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace crosslane {
@@ -14,7 +15,11 @@ namespace crosslane {
 /// replay a draw while another lane draws. Two scopes with one seed give the same numbers.
 class RandomScope {
  public:
-  explicit RandomScope(uint64_t seed);
+  /// Generators that ops were handed by their caller, each as it was before the op.
+  using Tape = std::vector<at::Generator>;
+
+  /// An empty tape is recorded to. Any other is played back, and the callers' generators rest.
+  explicit RandomScope(uint64_t seed, Tape* tape = nullptr);
   ~RandomScope();
   RandomScope(const RandomScope&) = delete;
   RandomScope& operator=(const RandomScope&) = delete;
@@ -24,7 +29,10 @@ class RandomScope {
   /// The seed that `draw_seed` would give next.
   static uint64_t peek_seed();
 
-  bool has_drawn() const { return !generators_.empty(); }
+  bool has_drawn() const { return has_drawn_; }
+  /// Otherwise such a draw is taken for torch.utils.checkpoint, which rewinds the default generator
+  /// and not ours, and is refused.
+  void allow_draws_in_backward() { graph_task_.reset(); }
 
   /// The kernel of every random op while a scope is active.
   static void run_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -33,9 +41,16 @@ class RandomScope {
  private:
   static at::Generator seed_source();
   at::Generator generator_for(c10::Device device);
+  bool owns(const at::Generator& generator) const;
+  at::Generator through_tape(at::Generator given);
+  void note_draw(const c10::OperatorHandle& op);
 
   uint64_t seed_;
-  int graph_task_;
+  std::optional<int> graph_task_;
+  bool has_drawn_ = false;
+  Tape* tape_;
+  bool plays_back_;
+  size_t played_ = 0;
   std::vector<at::Generator> generators_;
   RandomScope* enclosing_;
   c10::impl::ForceDispatchKeyGuard keys_;

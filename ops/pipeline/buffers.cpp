@@ -1,6 +1,17 @@
 #include "pipeline/buffers.h"
 
+#include <unordered_map>
+
 namespace crosslane::pipeline {
+namespace {
+
+constexpr int64_t kSmallBufferElements = 1 << 16;
+
+bool holds_the_same(const at::Tensor& buffer, const at::Tensor& copy) {
+  return buffer.layout() != at::kStrided || buffer.is_meta() || buffer.equal(copy);
+}
+
+}  // namespace
 
 uint32_t version_of(const at::Tensor& tensor) {
   const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
@@ -10,12 +21,19 @@ uint32_t version_of(const at::Tensor& tensor) {
 BufferSnapshot::Rewind::Rewind(const BufferSnapshot& snapshot) {
   // Copied first, so that running out of memory swaps nothing; and again on each rewind, as the
   // recompute writes to what it is given.
-  const auto past = c10::fmap(snapshot.buffers_and_copies_,
-                              [](const auto& saved) { return saved.second.clone(); });
+  const auto past = c10::fmap(snapshot.saved_, [](const Saved& saved) {
+    TORCH_CHECK(saved.copy.defined() || version_of(saved.buffer) == saved.version,
+                "crosslane: the buffer '", saved.name,
+                "' changed after the first micro-batch, and ",
+                "is too large to have been kept for a recompute; use checkpoint='never'");
+    return saved.copy.defined() ? saved.copy.clone() : at::Tensor();
+  });
   for (size_t index = 0; index < past.size(); ++index) {
-    const at::Tensor& buffer = snapshot.buffers_and_copies_[index].first;
-    present_.push_back({buffer, buffer.variable_data(), version_of(buffer)});
-    buffer.set_data(past[index]);
+    if (past[index].defined()) {
+      const at::Tensor& buffer = snapshot.saved_[index].buffer;
+      present_.push_back({buffer, buffer.variable_data(), version_of(buffer)});
+      buffer.set_data(past[index]);
+    }
   }
 }
 
@@ -30,34 +48,64 @@ BufferSnapshot::Rewind::~Rewind() {
 BufferWatch::BufferWatch(const NamedTensors& buffers) {
   for (const auto& [name, buffer] : buffers) {
     if (buffer.defined() && !buffer.is_inference()) {
-      // ATen updates running statistics without counting the write.
-      watched_.push_back({buffer, /*written=*/name.find("running_") != std::string::npos});
+      watched_.push_back({{name, buffer, {}, 0}, buffer.numel() <= kSmallBufferElements});
     }
   }
 }
 
 void BufferWatch::before_forward() {
-  for (Watched& one : watched_) {
-    one.version = version_of(one.buffer);
-    if (one.written || first_pass_) {
-      one.copy = one.buffer.detach().clone();
+  for (auto& [saved, may_change] : watched_) {
+    saved.version = version_of(saved.buffer);
+    if (may_change || first_pass_) {
+      saved.copy = saved.buffer.detach().clone();
     }
   }
 }
 
 BufferSnapshot BufferWatch::after_forward() {
   BufferSnapshot snapshot;
-  for (Watched& one : watched_) {
-    one.written = one.written || version_of(one.buffer) != one.version;
-    at::Tensor copy = std::exchange(one.copy, {});
-    if (one.written) {
-      // A first write in a later pass comes too late to be undone, but is still made only once.
-      snapshot.buffers_and_copies_.emplace_back(
-          one.buffer, copy.defined() ? std::move(copy) : one.buffer.detach().clone());
+  for (auto& [saved, may_change] : watched_) {
+    if (first_pass_ && !may_change) {
+      may_change =
+          version_of(saved.buffer) != saved.version || !holds_the_same(saved.buffer, saved.copy);
     }
+    if (!may_change) {
+      saved.copy.reset();
+    }
+    snapshot.saved_.push_back(saved);
+    saved.copy.reset();
   }
   first_pass_ = false;
   return snapshot;
+}
+
+SharedBuffers::SharedBuffers(const std::vector<NamedTensors>& buffers_by_stage) {
+  std::unordered_map<const c10::TensorImpl*, size_t> first_stages;
+  for (size_t stage = 0; stage < buffers_by_stage.size(); ++stage) {
+    for (const auto& [name, buffer] : buffers_by_stage[stage]) {
+      if (buffer.defined() &&
+          first_stages.emplace(buffer.unsafeGetTensorImpl(), stage).first->second != stage) {
+        shared_.emplace_back(name, buffer);
+        versions_.push_back(version_of(buffer));
+      }
+    }
+  }
+}
+
+NamedTensors SharedBuffers::leave_out_of(NamedTensors buffers) const {
+  std::erase_if(buffers, [&](const auto& one) {
+    return std::ranges::any_of(shared_,
+                               [&](const auto& other) { return one.second.is_same(other.second); });
+  });
+  return buffers;
+}
+
+void SharedBuffers::check_unchanged() const {
+  for (size_t index = 0; index < shared_.size(); ++index) {
+    TORCH_CHECK(version_of(shared_[index].second) == versions_[index],
+                "crosslane.Pipeline: the buffer '", shared_[index].first, "' is written to, and ",
+                "two stages use it side by side; put both uses in one stage");
+  }
 }
 
 }  // namespace crosslane::pipeline

@@ -28,10 +28,19 @@ class BufferSnapshot {
  private:
   friend class BufferWatch;
 
-  std::vector<std::pair<at::Tensor, at::Tensor>> buffers_and_copies_;
+  struct Saved {
+    std::string name;
+    at::Tensor buffer;
+    /// Undefined for a large buffer that was not seen to change. It must still have `version`.
+    at::Tensor copy;
+    uint32_t version;
+  };
+
+  std::vector<Saved> saved_;
 };
 
-/// Learns which of a stage's buffers its forward pass writes to, so that only those are copied.
+/// Takes snapshots of a stage's buffers. Small ones are always copied, as ATen's running statistics
+/// and writes through `.data` are not counted. Large ones only if the first pass changes them.
 class BufferWatch {
  public:
   explicit BufferWatch(const NamedTensors& buffers);
@@ -41,14 +50,27 @@ class BufferWatch {
 
  private:
   struct Watched {
-    at::Tensor buffer;
-    bool written;
-    uint32_t version = 0;
-    at::Tensor copy{};
+    BufferSnapshot::Saved saved;
+    bool may_change;
   };
 
   std::vector<Watched> watched_;
   bool first_pass_ = true;
+};
+
+/// The buffers that several stages use. They must not change, as the stages take the micro-batches
+/// in another order than the plain model does.
+class SharedBuffers {
+ public:
+  SharedBuffers() = default;
+  explicit SharedBuffers(const std::vector<NamedTensors>& buffers_by_stage);
+
+  NamedTensors leave_out_of(NamedTensors buffers) const;
+  void check_unchanged() const;
+
+ private:
+  NamedTensors shared_;
+  std::vector<uint32_t> versions_;
 };
 
 /// A tensor's count of writes. It is 0 for an inference tensor, which keeps none.

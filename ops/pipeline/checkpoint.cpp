@@ -31,6 +31,9 @@ Tensors checkpoint(TensorFunction function, at::TensorList inputs, const NamedTe
                             [segment, sinks, leaves](const Tensors& grads, bool keep_graph) {
                               leaves.check_unchanged();
                               Tensors found = segment->backward(grads, *sinks, keep_graph);
+                              if (segment->has_drawn_in_backward()) {
+                                RandomScope::draw_seed();
+                              }
                               leaves.check_same_edges(sinks->edges().size());
                               for (at::Tensor& sum : sinks->take()) {
                                 found.push_back(std::move(sum));

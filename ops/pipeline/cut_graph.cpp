@@ -83,11 +83,19 @@ class FunctionNode final : public Node {
 
 void run_engine(const edge_list& roots, const Tensors& grads, bool keep_graph) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  autograd::Engine::get_default_engine().execute(roots, grads, keep_graph, /*create_graph=*/false,
-                                                 /*accumulate_grad=*/true);
+  // Not Python's override, which would leave an exception pending on the lane's thread.
+  autograd::Engine::get_default_engine().Engine::execute(roots, grads, keep_graph,
+                                                         /*create_graph=*/false,
+                                                         /*accumulate_grad=*/true);
 }
 
 }  // namespace
+
+size_t first_occurrence(at::TensorList tensors, size_t index) {
+  return std::ranges::find_if(tensors,
+                              [&](const at::Tensor& one) { return one.is_same(tensors[index]); }) -
+         tensors.begin();
+}
 
 const Edge& Sinks::sink_for(const Edge& outside) {
   auto found = sinks_.find(outside);
@@ -108,7 +116,8 @@ Tensors Sinks::take() {
 CutGraph::CutGraph(Tensors& inputs, const std::vector<bool>& needs_grad)
     : needs_grad_(needs_grad), thread_(at::RecordFunction::currentThreadId()) {
   for (size_t index = 0; index < inputs.size(); ++index) {
-    if (needs_grad[index]) {
+    needs_grad_[index] = needs_grad[index] && first_occurrence(inputs, index) == index;
+    if (needs_grad_[index]) {
       if (!inlet_) {
         inlet_ = make_node<Inlet>();
       }

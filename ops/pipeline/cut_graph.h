@@ -19,6 +19,9 @@ using Tensors = std::vector<at::Tensor>;
 using torch::autograd::Edge;
 using torch::autograd::edge_list;
 
+/// The first index at which the tensor at `index` stands.
+size_t first_occurrence(at::TensorList tensors, size_t index);
+
 /// The sums for a stage's outside edges, over all micro-batches.
 class Sinks {
  public:
@@ -36,7 +39,8 @@ class Sinks {
 class CutGraph {
  public:
   /// Starts a piece on this thread, and gives each input that `needs_grad` a history that ends
-  /// here. The inputs must be handles of the caller's own, with no history.
+  /// here. The inputs must be handles of the caller's own, with no history. One that is there twice
+  /// gets all of its gradient at the first place.
   CutGraph(Tensors& inputs, const std::vector<bool>& needs_grad);
 
   /// Ends the piece.

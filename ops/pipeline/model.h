@@ -32,6 +32,9 @@ class Model {
   /// their numbers. Called on the stage's lane.
   virtual Bundles run(size_t stage, size_t chunk, const Bundles& inputs) = 0;
 
+  /// Called once in each run on each lane's thread, and must call `tasks` there.
+  virtual void host_lane(const std::function<void()>& tasks) { tasks(); }
+
   /// The error, with a note on where it arose.
   virtual std::exception_ptr annotate(const std::exception_ptr& error, const std::string& note);
   /// Called on the caller's thread while it waits. It may throw to stop the run.

@@ -22,7 +22,6 @@ class Progress {
   void advance(size_t chunk);
 
   void fail(std::exception_ptr error);
-  bool has_failed() const { return failed_; }
   void rethrow() const;
 
  private:

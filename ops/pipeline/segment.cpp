@@ -3,26 +3,28 @@
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 
-#include "core/random_scope.h"
-
 namespace crosslane::pipeline {
 namespace {
 
 thread_local Phase phase_of_thread = Phase::kPlain;
 
-/// A new handle on the same memory and count of writes.
-at::Tensor without_history(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.requires_grad() ? at::Tensor(tensor.tensor_data()) : tensor;
-}
-
-Tensors copies_where(const Tensors& tensors, const std::vector<bool>& copied) {
-  Tensors result = tensors;
-  for (size_t index = 0; index < result.size(); ++index) {
-    if (copied[index] && result[index].defined()) {
-      result[index] = result[index].clone();
+/// Maps each defined tensor by its index, and one that is there twice only once.
+template <typename Function>
+Tensors map_distinct(at::TensorList tensors, const Function& function) {
+  Tensors result(tensors.size());
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    if (tensors[index].defined()) {
+      const size_t first = first_occurrence(tensors, index);
+      result[index] = first < index ? result[first] : function(index);
     }
   }
   return result;
+}
+
+/// Kernels, and the order in which dropout draws, may differ by strides and alignment.
+bool is_laid_out_like_a_copy(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         tensor.is_non_overlapping_and_dense() && tensor.storage_offset() == 0;
 }
 
 std::vector<uint32_t> versions_of(const Tensors& tensors) {
@@ -38,17 +40,21 @@ Phase current_phase() {
 
 Detached Detached::of(at::TensorList tensors) {
   const bool grad_mode = at::GradMode::is_enabled();
-  return {c10::fmap(tensors, without_history), c10::fmap(tensors, [&](const at::Tensor& one) {
+  // A new handle on the same memory and count of writes.
+  const auto without_history = [&](size_t index) {
+    return tensors[index].requires_grad() ? at::Tensor(tensors[index].tensor_data())
+                                          : tensors[index];
+  };
+  return {map_distinct(tensors, without_history), c10::fmap(tensors, [&](const at::Tensor& one) {
             return grad_mode && one.defined() && one.requires_grad();
           })};
 }
 
 Detached Segment::run(Tensors inputs, Phase phase) {
-  for (at::Tensor& input : inputs) {
-    if (input.defined() && !input.is_inference()) {
-      input = input.tensor_data();  // Other readers hold the same handle.
-    }
-  }
+  // Other readers hold the same handles.
+  inputs = map_distinct(inputs, [&](size_t index) {
+    return inputs[index].is_inference() ? inputs[index] : at::Tensor(inputs[index].tensor_data());
+  });
   const std::vector<uint32_t> versions = versions_of(inputs);
   const Phase enclosing = phase_of_thread;
   // A cached cast would be a node that belongs to two micro-batches.
@@ -60,7 +66,7 @@ Detached Segment::run(Tensors inputs, Phase phase) {
   phase_of_thread = phase == Phase::kPlain ? enclosing : phase;
   at::autocast::set_autocast_cache_enabled(false);
 
-  const RandomScope numbers(seed_);
+  const RandomScope numbers(seed_, phase == Phase::kPlain ? nullptr : &given_generators_);
   CutGraph& graph = graph_.emplace(inputs, inputs_.needs_grad);
   const Tensors outputs = function_(inputs);
   graph.close(outputs);
@@ -92,8 +98,9 @@ Detached Segment::forward(Detached inputs, BufferWatch* buffers, Sinks* sinks) {
     buffers->before_forward();
     // With grad on, so that it runs the same kernels as the second time, and shows its edges. On
     // copies, as it may write to them.
-    outputs = run(copies_where(inputs_.tensors, std::vector(inputs_.tensors.size(), true)),
-                  Phase::kCheckpointing);
+    outputs = run(
+        map_distinct(inputs_.tensors, [&](size_t index) { return inputs_.tensors[index].clone(); }),
+        Phase::kCheckpointing);
     buffers_ = buffers->after_forward();
   }
   if (sinks != nullptr && graph_) {
@@ -116,15 +123,19 @@ Tensors Segment::backward(const Tensors& grads, Sinks& sinks, bool keep_graph) {
                 "it cannot be recomputed; write to a clone");
     rewound.emplace(*buffers_);
     const at::ThreadLocalStateGuard as_in_forward(*modes_);
-    run(copies_where(inputs_.tensors, overwritten_), Phase::kRecomputing);
+    const auto as_the_first_time = [&](size_t index) {
+      const at::Tensor& input = inputs_.tensors[index];
+      return overwritten_[index] || !is_laid_out_like_a_copy(input) ? input.clone() : input;
+    };
+    run(map_distinct(inputs_.tensors, as_the_first_time), Phase::kRecomputing);
   }
   TORCH_INTERNAL_ASSERT(graph_.has_value());
-  // torch.utils.checkpoint would rewind the default generator, which forward did not draw from.
-  std::optional<RandomScope> refuses_draws;
-  if (has_drawn_) {
-    refuses_draws.emplace(seed_);
+  RandomScope numbers(~seed_);
+  if (!has_drawn_) {
+    numbers.allow_draws_in_backward();
   }
   Tensors input_grads = graph_->backward(grads, sinks, keep_graph);
+  has_drawn_in_backward_ = numbers.has_drawn();
   if (buffers_ || !keep_graph) {
     graph_.reset();
   }

@@ -2,6 +2,7 @@
 
 #include <ATen/ThreadLocalState.h>
 
+#include "core/random_scope.h"
 #include "pipeline/buffers.h"
 #include "pipeline/cut_graph.h"
 
@@ -10,7 +11,7 @@ namespace crosslane::pipeline {
 enum class Phase : uint8_t { kPlain, kCheckpointing, kRecomputing };
 Phase current_phase();
 
-/// Tensors without history, and which of them had one.
+/// Tensors without history, and which of them had one. A tensor given twice stays one tensor.
 struct Detached {
   static Detached of(at::TensorList tensors);
 
@@ -32,6 +33,7 @@ class Segment {
   Tensors backward(const Tensors& grads, Sinks& sinks, bool keep_graph);
 
   bool has_drawn() const { return has_drawn_; }
+  bool has_drawn_in_backward() const { return has_drawn_in_backward_; }
   /// Which inputs the function wrote to.
   const std::vector<bool>& overwritten() const { return overwritten_; }
   /// For each output, the input whose memory it shares, if any.
@@ -48,7 +50,9 @@ class Segment {
   std::vector<uint32_t> input_versions_;
   std::optional<BufferSnapshot> buffers_;
   std::optional<CutGraph> graph_;
+  RandomScope::Tape given_generators_;
   bool has_drawn_ = false;
+  bool has_drawn_in_backward_ = false;
   std::vector<bool> overwritten_;
   std::vector<std::optional<size_t>> aliased_inputs_;
 };

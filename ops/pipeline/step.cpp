@@ -62,10 +62,9 @@ Step::Step(std::shared_ptr<Runner> runner, std::shared_ptr<Model> model,
       seed_(RandomScope::peek_seed()),
       segments_(inputs.size()),
       sinks_(stage_count()),
-      buffers_(model_->buffers.begin(), model_->buffers.end()),
       backwards_done_(stage_count()),
       sums_(stage_count()) {
-  TORCH_CHECK_VALUE(!inputs.empty() && buffers_.size() == stage_count(),
+  TORCH_CHECK_VALUE(!inputs.empty() && model_->buffers.size() == stage_count(),
                     "crosslane.Pipeline: a step needs a micro-batch, and buffers for each stage");
   TORCH_CHECK(functorch::depth() == 0 && !is_traced(),
               "crosslane.Pipeline: it cannot run under torch.func or a tracer, which follow one "
@@ -74,6 +73,12 @@ Step::Step(std::shared_ptr<Runner> runner, std::shared_ptr<Model> model,
     return has_streams(lane.device()) &&
            (runner_->lanes().size() > 1 || lane.stream() != current_stream(lane.device()));
   });
+  if (inputs.size() > 1) {
+    shared_buffers_ = SharedBuffers(model_->buffers);
+  }
+  for (const NamedTensors& buffers : model_->buffers) {
+    buffers_.emplace_back(shared_buffers_.leave_out_of(buffers));
+  }
   for (const Tensors& parameters : model_->parameters) {
     for (const at::Tensor& parameter : parameters) {
       accumulators_.push_back(needs_graph_ ? torch::autograd::impl::gradient_edge(parameter)
@@ -99,7 +104,6 @@ Step::Step(std::shared_ptr<Runner> runner, std::shared_ptr<Model> model,
 
 void Step::weigh_losses(std::vector<double> shares, const at::Tensor& scale) {
   shares_ = std::move(shares);
-  losses_.resize(shares_.size());
   scale_ = post({scale}, several_streams_)[0];
 }
 
@@ -111,15 +115,20 @@ void Step::run(Passes passes, bool keep_graph) {
     StreamMark(current_stream(lane.device())).block(lane.stream());
   }
   Progress progress(traffic_.size(), lanes.size() <= std::thread::hardware_concurrency());
+  const auto guarded = [&](const auto& action) {
+    try {
+      action();
+    } catch (const std::exception&) {
+      progress.fail(std::current_exception());
+    }
+  };
   runner_->workers_.run(
-      [&](size_t lane) { run_lane(tasks[lane], lane, passes, keep_graph, progress); },
-      [&] {
-        try {
-          model_->poll();
-        } catch (const std::exception&) {
-          progress.fail(std::current_exception());
-        }
-      });
+      [&](size_t lane) {
+        guarded([&] {
+          model_->host_lane([&] { run_lane(tasks[lane], lane, passes, keep_graph, progress); });
+        });
+      },
+      [&] { guarded([&] { model_->poll(); }); });
   // All of the caller's streams wait, as autograd orders a gradient on any device after just one.
   for (const Lane& lane : lanes) {
     StreamMark done(lane.stream());
@@ -201,6 +210,7 @@ void Step::forward(const Task& task, bool checkpointed) {
   const Detached outputs = segment->forward(traffic.receive(stage, &lane),
                                             checkpointed ? &buffers_[task.stage] : nullptr,
                                             trains ? nullptr : &sinks_[task.stage]);
+  shared_buffers_.check_unchanged();
   traffic.check_writes(stage, segment->overwritten());
   traffic.send(stage, outputs, *output_sizes, lane.device(), segment->aliased_inputs());
   if (segment->has_drawn()) {
@@ -221,7 +231,7 @@ void Step::turn_around(size_t chunk) {
                     "crosslane.Pipeline: loss_fn must return a floating-point tensor with one ",
                     "element, the mean over its micro-batch");
   const at::Tensor& loss = outputs.tensors[0];
-  losses_[chunk] = post({loss}, several_streams_)[0];
+  add_to_mean(loss, chunk);
   // The loss of a micro-batch with no weight may be NaN, and so may its gradient.
   if (!needs_graph_ || shares_[chunk] == 0) {
     return;
@@ -237,6 +247,20 @@ void Step::turn_around(size_t chunk) {
   traffic_[chunk].return_gradients(static_cast<int64_t>(stage_count()), {grad});
 }
 
+void Step::add_to_mean(const at::Tensor& loss, size_t chunk) {
+  if (chunk == 0) {
+    loss_type_ = loss.scalar_type();
+    loss_sum_.tensor =
+        at::zeros({}, loss.options().dtype(at::promote_types(loss_type_, at::kFloat)));
+  }
+  if (shares_[chunk] > 0) {
+    loss_sum_.tensor.add_(loss.dim() == 0 ? loss : loss.reshape({}), shares_[chunk]);
+  }
+  if (chunk + 1 == shares_.size()) {
+    loss_sum_ = post({loss_sum_.tensor}, several_streams_)[0];
+  }
+}
+
 void Step::backward(const Task& task, bool keep_graph) {
   const auto stage = static_cast<int64_t>(task.stage);
   Traffic& traffic = traffic_[task.chunk];
@@ -244,9 +268,13 @@ void Step::backward(const Task& task, bool keep_graph) {
   if (segment) {
     traffic.return_gradients(
         stage, segment->backward(traffic.collect_gradients(stage), sinks_[task.stage], keep_graph));
+    if (segment->has_drawn_in_backward()) {
+      has_drawn_ = true;
+    }
   }
   if (!keep_graph) {
     segment.reset();
+    traffic.forget(stage);
   }
   if (++backwards_done_[task.stage] % traffic_.size() == 0) {
     finish_stage(task.stage);
@@ -273,17 +301,7 @@ Detached Step::take_outputs(size_t chunk) {
 }
 
 at::Tensor Step::mean_loss() const {
-  const at::Tensor& first = losses_[0].tensor;
-  const c10::Stream stream = current_stream(first.device());
-  at::Tensor mean =
-      at::zeros({}, first.options().dtype(at::promote_types(first.scalar_type(), at::kFloat)));
-  for (size_t chunk = 0; chunk < losses_.size(); ++chunk) {
-    if (shares_[chunk] > 0) {
-      const at::Tensor loss = losses_[chunk].deliver(stream);
-      mean.add_(loss.dim() == 0 ? loss : loss.reshape({}), shares_[chunk]);
-    }
-  }
-  return mean.to(first.dtype());
+  return loss_sum_.deliver(current_stream(loss_sum_.tensor.device())).to(loss_type_);
 }
 
 void Step::give_output_gradients(const Bundles& grads) {

@@ -38,6 +38,7 @@ class Step {
   void forward(const Task& task, bool checkpointed);
   void backward(const Task& task, bool keep_graph);
   void turn_around(size_t chunk);
+  void add_to_mean(const at::Tensor& loss, size_t chunk);
   void finish_stage(size_t stage);
   size_t stage_count() const { return runner_->stage_lanes().size(); }
 
@@ -51,6 +52,7 @@ class Step {
   uint64_t seed_;
   std::atomic<bool> has_drawn_ = false;
 
+  SharedBuffers shared_buffers_;
   edge_list input_edges_;
   Tensors inputs_;
   /// Made here and held, so that they belong to the caller's streams and not to a lane's.
@@ -60,7 +62,10 @@ class Step {
   std::vector<Traffic> traffic_;
   std::vector<std::vector<std::unique_ptr<Segment>>> segments_;
   std::vector<double> shares_;
-  std::vector<Parcel> losses_;
+
+  /// In at least single precision. The last stage adds to it.
+  Parcel loss_sum_;
+  at::ScalarType loss_type_ = at::kFloat;
   Parcel scale_;
 
   // For each stage.

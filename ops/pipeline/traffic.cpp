@@ -79,28 +79,33 @@ void Traffic::send(int64_t writer, const Detached& values, const std::vector<siz
     const std::vector<int64_t>& readers = wiring_->channels[channels[position]].readers;
     for (const size_t end = index + sizes[position]; index < end; ++index) {
       const c10::Device place = tensors[index].defined() ? tensors[index].device() : c10::kCPU;
-      cells_[channels[position]].push_back(
-          {Portal(tensors[index], std::ssize(readers)), parcels[index].ready, place,
-           device.value_or(place) == place, values.needs_grad[index], readers.back()});
+      cells_[channels[position]].push_back({Portal(tensors[index], std::ssize(readers)),
+                                            parcels[index].ready,
+                                            place,
+                                            device.value_or(place) == place,
+                                            values.needs_grad[index],
+                                            readers.back(),
+                                            {writer, first_occurrence(tensors, index)},
+                                            readers.back()});
     }
   }
-  if (writer == Channel::kCaller) {
-    return;
-  }
 
-  const std::vector<Crossing*> inputs = crossings(wiring_->reads[writer + 1]);
   const std::vector<Crossing*> outputs = crossings(channels);
   std::unordered_multimap<const void*, Crossing*> by_memory;
   for (size_t index = 0; index < outputs.size(); ++index) {
     Crossing& output = *outputs[index];
-    if (const auto input = aliased_inputs[index]) {
-      output.aliased_until = std::max(inputs[*input]->aliased_until, inputs[*input]->last_reader);
+    if (const auto aliased = writer == Channel::kCaller ? std::nullopt : aliased_inputs[index]) {
+      const Crossing& input = *crossings(wiring_->reads[writer + 1])[*aliased];
+      output.aliased_until = std::max(input.aliased_until, input.origin_read_until);
     }
     if (outputs.size() > 1 && tensors[index].defined() && tensors[index].has_storage()) {
       const void* memory = tensors[index].storage().unsafeGetStorageImpl();
       for (auto [other, end] = by_memory.equal_range(memory); other != end; ++other) {
-        output.aliased_until = std::max(output.aliased_until, other->second->last_reader);
-        other->second->aliased_until = std::max(other->second->aliased_until, output.last_reader);
+        Crossing& earlier = *other->second;
+        const auto until = earlier.origin == output.origin ? &Crossing::origin_read_until
+                                                           : &Crossing::aliased_until;
+        output.*until = std::max(output.*until, earlier.last_reader);
+        earlier.*until = std::max(earlier.*until, output.last_reader);
       }
       by_memory.emplace(memory, &output);
     }
@@ -109,10 +114,16 @@ void Traffic::send(int64_t writer, const Detached& values, const std::vector<siz
 
 Detached Traffic::receive(int64_t reader, const Lane* lane) {
   Detached values;
-  for (Crossing* crossing : crossings(wiring_->reads[reader + 1])) {
+  const std::vector<Crossing*> inputs = crossings(wiring_->reads[reader + 1]);
+  for (Crossing* crossing : inputs) {
+    const Parcel parcel{crossing->portal.use_tensor(), crossing->ready};
+    const size_t twin =
+        std::ranges::find(inputs, crossing->origin, &Crossing::origin) - inputs.begin();
     const bool moves = lane != nullptr && crossing->follows_lanes;
-    values.tensors.push_back(Parcel{crossing->portal.use_tensor(), crossing->ready}.deliver(
-        moves ? lane->stream() : current_stream(crossing->device)));
+    values.tensors.push_back(
+        inputs[twin] != crossing
+            ? values.tensors[twin]
+            : parcel.deliver(moves ? lane->stream() : current_stream(crossing->device)));
     values.needs_grad.push_back(crossing->needs_grad);
   }
   return values;
@@ -128,11 +139,12 @@ void Traffic::check_writes(int64_t stage, const std::vector<bool>& overwritten) 
   }
   const std::vector<Crossing*> inputs = crossings(wiring_->reads[stage + 1]);
   for (size_t index = 0; index < inputs.size(); ++index) {
-    TORCH_CHECK(!overwritten[index] ||
-                    (inputs[index]->aliased_until < stage && inputs[index]->last_reader == stage),
-                "crosslane.Pipeline: stage ", stage, " modifies in place a tensor that a skip or ",
-                "another of its inputs also carries; make that operation out of place, or move ",
-                "the cut");
+    TORCH_CHECK(
+        !overwritten[index] ||
+            (inputs[index]->aliased_until < stage && inputs[index]->origin_read_until == stage),
+        "crosslane.Pipeline: stage ", stage, " modifies in place a tensor that a skip, the ",
+        "target or another of its inputs also carries; make that operation out of place, or move ",
+        "the cut");
   }
 }
 
@@ -155,6 +167,12 @@ Tensors Traffic::collect_gradients(int64_t writer) {
     }
     return sum.take();
   });
+}
+
+void Traffic::forget(int64_t writer) {
+  for (const size_t channel : wiring_->writes[writer + 1]) {
+    cells_[channel] = std::vector<Crossing>();
+  }
 }
 
 }  // namespace crosslane::pipeline

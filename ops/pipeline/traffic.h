@@ -51,6 +51,8 @@ class Traffic {
   void return_gradients(int64_t reader, const Tensors& grads);
   /// Each tensor's gradients, summed in the order of its readers' backward passes.
   Tensors collect_gradients(int64_t writer);
+  /// Frees the records of what a stage wrote. Small as they are, they would fragment the heap.
+  void forget(int64_t writer);
 
  private:
   struct Crossing {
@@ -61,7 +63,12 @@ class Traffic {
     bool follows_lanes;
     bool needs_grad;
     int64_t last_reader;
-    /// The last stage that reads the same memory through another crossing.
+    /// The writer, and the first of its outputs that is this very tensor. A stage that reads two
+    /// crossings of one origin, such as a skip and the main value, gets one tensor.
+    std::pair<int64_t, size_t> origin;
+    /// The last stage that reads any crossing of this origin.
+    int64_t origin_read_until;
+    /// The last stage that reads the same memory through a crossing of another origin.
     int64_t aliased_until = Channel::kCaller;
     std::vector<Parcel> grads{};
   };

@@ -4,11 +4,16 @@
 #include <crosslane/checkpoint.h>
 #include <crosslane/lane.h>
 
+#include <concepts>
 #include <memory>
 #include <optional>
 
 namespace torch::jit {
 struct Module;
+}
+
+namespace torch::nn {
+class Sequential;
 }
 
 namespace crosslane {
@@ -18,7 +23,11 @@ namespace crosslane {
 class CROSSLANE_API Stage {
  public:
   /// A function, and the torch::nn module, if any, that holds its parameters and buffers.
-  explicit Stage(TensorFunction function) : function_(std::move(function)) {}
+  template <typename Function>
+  // Asking whether a module holder is such a function would not compile.
+    requires(!requires { typename Function::ContainedType; } &&
+             std::convertible_to<Function, TensorFunction>)
+  explicit Stage(Function function) : function_(std::move(function)) {}
   template <typename ModuleHolder>
   Stage(ModuleHolder module, TensorFunction function) : function_(std::move(function)) {
     parameters_ = [module] { return module->parameters(); };
@@ -75,6 +84,10 @@ class CROSSLANE_API Pipeline {
 
   /// Moves each stage's parameters and buffers to its lane's device.
   explicit Pipeline(std::vector<Stage> stages, const PipelineOptions& options = {});
+  /// Shares the model's layers, each from one tensor to one tensor. `balance` is the number of
+  /// layers in each stage.
+  Pipeline(const torch::nn::Sequential& model, const std::vector<int64_t>& balance,
+           const PipelineOptions& options = {});
 
   /// Acts as the stages in a row do under autograd. Backward runs on all lanes too.
   std::vector<at::Tensor> forward(const std::vector<at::Tensor>& inputs) const;

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
 
 
@@ -62,6 +63,22 @@ def stashes_of_stage(values: dict[Key, Any]) -> Iterator[None]:
         _stashes.values, _stashes.reads_left = outer
 
 
+def _expected_reads(key: Key) -> int:
+    """How often a skip will be popped outside a pipeline, so that the last pop can free it."""
+    readers = len(_readers.get(key, ()))
+    if readers < 2 or torch.compiler.is_compiling():
+        return readers
+    # Other models, such as a deep copy of this one, have readers of the same key. Only those in the
+    # outermost module that is running count.
+    frame, outermost = inspect.currentframe(), None
+    while frame is not None:
+        if frame.f_code is nn.Module._call_impl.__code__:
+            outermost = frame
+        frame = frame.f_back
+    running = [] if outermost is None else skippables_in(outermost.f_locals["self"])
+    return sum(key in module.popped() for module in running) or readers
+
+
 class Skippable(nn.Module):
     """What `skippable` turns a module class into. The module itself is `module`."""
 
@@ -112,7 +129,7 @@ class Skippable(nn.Module):
             key = self._key(name)
             _stashes.values[key] = value
             if _stashes.reads_left is not None:
-                _stashes.reads_left[key] = len(_readers.get(key, ()))
+                _stashes.reads_left[key] = _expected_reads(key)
         return output
 
     def _serve(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from crosslane._pipeline.call import is_recomputing
+from crosslane._pipeline.call import claim, is_recomputing
 
 
 def training_batch_norms(module: nn.Module) -> list[_BatchNorm]:
@@ -41,6 +41,9 @@ class _Gatherer:
             buffer.copy_(before)
 
     def commit(self, chunks: int) -> None:
+        for _, mean, variance in self._seen:
+            claim(mean)
+            claim(variance)
         uses = len(self._seen) // chunks if len(self._seen) % chunks == 0 else 1
         for use in range(uses):
             self._update(self._seen[use::uses])
@@ -51,14 +54,16 @@ class _Gatherer:
         mean = torch.stack([part * size for size, part, _ in parts]).sum(0) / count
         squares = [(variance + (part - mean) ** 2) * size for size, part, variance in parts]
         batches.add_(1)
-        momentum = 1 / batches if self._norm.momentum is None else self._norm.momentum
+        momentum = self._norm.momentum
+        if momentum is None:
+            momentum = 1 / batches.to(mean.dtype)
         running_mean.add_((mean - running_mean) * momentum)
         running_var.add_((torch.stack(squares).sum(0) / (count - 1) - running_var) * momentum)
 
 
 @contextmanager
 def deferred(norms: Sequence[_BatchNorm], chunks: int) -> Iterator[None]:
-    """Leave the modules' statistics as one pass over the whole batch would, if the block ends well."""
+    """Update the modules' statistics as one pass over the whole batch would, unless this fails."""
     with ExitStack() as undo:
         gatherers = []
         for norm in norms:

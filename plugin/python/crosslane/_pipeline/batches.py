@@ -20,7 +20,10 @@ class NoChunk:
 
 def split_evenly(batch: Tensor, chunks: int) -> Sequence[Tensor]:
     """At most `chunks` parts, none empty, whose sizes differ by at most one."""
-    return batch.tensor_split(max(1, min(chunks, len(batch))))
+    count = max(1, min(chunks, len(batch)))
+    size, longer = divmod(len(batch), count)
+    # Not tensor_split, whose backward makes a tensor of the whole batch's size for each part.
+    return batch.split_with_sizes([size + 1] * longer + [size] * (count - longer))
 
 
 def split(named: dict[str, Any], chunks: int, splitter: Splitter) -> tuple[list[Any], list[int]]:

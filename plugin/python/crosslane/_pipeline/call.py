@@ -11,12 +11,14 @@ from torch.utils import _pytree as pytree
 
 from crosslane._native import callbacks, classes
 from crosslane._pipeline.stages import CALLER, Channel, Cut, state_of
+from crosslane._pipeline.trees import Rebuild, take_apart
 
 _CHECKPOINTING, _RECOMPUTING = 1, 2
-_TENSOR = object()
 
 LossFunction = Callable[[Any, Any], Any]
 """From a micro-batch's output and target to its loss, or its loss and an extra."""
+
+_BufferTables = list[tuple[nn.Module, dict[str, Tensor | None]]]
 
 
 class _Running(threading.local):
@@ -36,6 +38,12 @@ def is_recomputing() -> bool:
     return _running.phase == _RECOMPUTING
 
 
+def claim(tensor: Tensor) -> None:
+    """Keep a lane from reusing the memory of a tensor that it made while the caller reads it."""
+    if not tensor.is_cpu and not tensor.is_meta and tensor.layout == torch.strided:
+        tensor.record_stream(torch.accelerator.current_stream(tensor.device))
+
+
 class Call:
     """Runs stages for the C++ runner. With a loss function, the caller also writes the target to
     a last channel, and reads the loss in the place of the output."""
@@ -53,15 +61,23 @@ class Call:
             self._writes[writer].append(number)
             for reader in readers:
                 self._reads[reader].append(number)
-        self._skeletons: dict[tuple[int, int], tuple[list[Any], pytree.TreeSpec]] = {}
+        self._skeletons: dict[tuple[int, int], Rebuild] = {}
         self._modules = [
             [module for root in stage.modules for module in root.modules()] for stage in cut.stages
         ]
         self._training = [[module.training for module in stage] for stage in self._modules]
-        self._first_states: dict[tuple[int, int], list[dict[str, Tensor | None]]] = {}
-        self.extras: dict[int, Any] = {}
+        self._first_states: dict[tuple[int, int], _BufferTables] = {}
+        self._extras: dict[int, Any] = {}
+        self._unclaimed: list[Tensor] = []
         # Told, on its lane, of each stage's leaves and their gradients once those are whole.
         self.gradients_ready: Callable[[int, list[Tensor], list[Tensor]], None] | None = None
+
+    @property
+    def extras(self) -> dict[int, Any]:
+        """What the loss function returned beside each micro-batch's loss."""
+        while self._unclaimed:
+            claim(self._unclaimed.pop())
+        return self._extras
 
     def model(self) -> Any:
         """The C++ object through which the runner calls back."""
@@ -100,9 +116,7 @@ class Call:
             with self._as_the_first_time(stage, chunk):
                 return self._pack_all(stage, chunk, self._apply(stage, chunk, values))
         if phase == _CHECKPOINTING:
-            self._first_states[stage, chunk] = [
-                dict(module._buffers) for module in self._modules[stage] if module._buffers
-            ]
+            self._first_states[stage, chunk] = _buffer_tables(self._modules[stage])
         return self._pack_all(stage, chunk, self._apply(stage, chunk, values))
 
     def _apply(self, stage: int, chunk: int, values: list[Any]) -> list[Any]:
@@ -112,13 +126,18 @@ class Call:
         loss = self._loss_fn(self._stages[stage](values)[-1], target)
         if isinstance(loss, tuple) and len(loss) == 2:
             loss, extra = loss
-            self.extras.setdefault(chunk, pytree.tree_map_only(Tensor, Tensor.detach, extra))
+            if chunk not in self._extras:
+                self._extras[chunk] = pytree.tree_map_only(Tensor, self._detach_extra, extra)
         if not isinstance(loss, Tensor):
             raise TypeError(
                 f"crosslane.Pipeline: loss_fn returned a {type(loss).__name__}; it must return a "
                 "tensor, or a tensor and an extra"
             )
         return [loss]
+
+    def _detach_extra(self, tensor: Tensor) -> Tensor:
+        self._unclaimed.append(detached := tensor.detach())
+        return detached
 
     @contextmanager
     def _as_the_first_time(self, stage: int, chunk: int) -> Iterator[None]:
@@ -129,14 +148,14 @@ class Call:
             for module, training in zip(modules, self._training[stage], strict=True)
             if module.training != training
         ]
-        holders: list[nn.Module] = [module for module in modules if module._buffers]
-        present = [dict(module._buffers) for module in holders]
+        present = _buffer_tables(modules)
 
-        def switch_to(tables: list[dict[str, Tensor | None]]) -> None:
+        def switch_to(tables: _BufferTables) -> None:
             for module in switched:
                 module.training = not module.training
-            for module, table in zip(holders, tables, strict=False):
-                module._buffers.update(table)
+            for module, table in tables:
+                for name, buffer in table.items():
+                    module._buffers[name] = buffer
 
         switch_to(self._first_states[stage, chunk])
         try:
@@ -150,19 +169,17 @@ class Call:
             if isinstance(value, Tensor):
                 bundles.append([value])
                 continue
-            leaves, spec = pytree.tree_flatten(value)
-            bundles.append([leaf for leaf in leaves if isinstance(leaf, Tensor)])
-            others = [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            self._skeletons.setdefault((channel, chunk), (others, spec))
+            bundles.append([])
+            self._skeletons.setdefault((channel, chunk), take_apart(value, bundles[-1]))
         return bundles
 
     def _unpack(self, channel: int, chunk: int, tensors: list[Tensor]) -> Any:
         skeleton = self._skeletons.get((channel, chunk))
-        if skeleton is None:
-            return tensors[0]
-        remaining = iter(tensors)
-        leaves, spec = skeleton
-        return spec.unflatten([next(remaining) if leaf is _TENSOR else leaf for leaf in leaves])
+        return tensors[0] if skeleton is None else skeleton(iter(tensors))
+
+
+def _buffer_tables(modules: Sequence[nn.Module]) -> _BufferTables:
+    return [(module, dict(module._buffers.items())) for module in modules if module._buffers]
 
 
 def _annotate_error(note: str) -> None:
@@ -176,6 +193,7 @@ def _annotate_error(note: str) -> None:
 
 callbacks.impl("_run_stage", lambda keeper, *task: keeper.call.run(*task), "CPU")
 callbacks.impl("_gradients_ready", lambda keeper, *of: keeper.call.gradients_ready(*of), "CPU")
+callbacks.impl("_host_lane", lambda: classes._PipelineModel.run_tasks(), "CPU")
 callbacks.impl("_annotate_error", _annotate_error, "CPU")
 # Python runs its signal handlers, and so raises KeyboardInterrupt, in any function at all.
 callbacks.impl("_handle_signals", lambda: None, "CPU")

@@ -1,6 +1,5 @@
 """Putting layers on their lanes' devices, with tied weights as packed variables."""
 
-import copy
 from collections.abc import Sequence
 
 from torch import Tensor, nn
@@ -12,23 +11,60 @@ from crosslane._packed import PackedVariable
 
 def place(stages: Sequence[Sequence[nn.Module]], lanes: Sequence[Lane]) -> None:
     """Move each stage to its device. What several stages share goes with the first."""
-    _check_shared_statistics(stages, lanes)
+    _check_shared_statistics(stages)
+    ties = _ties([layer for layers in stages for layer in layers])
     for layers, lane in reversed(list(zip(stages, lanes, strict=True))):
         for layer in layers:
             layer.to(lane.device)
+    # Module.to gives each holder its own copy of a buffer, and on some devices of a parameter.
+    for first, *others in ties:
+        for module, name in others:
+            if getattr(module, name) is not getattr(*first):
+                setattr(module, name, getattr(*first))
 
 
-def _check_shared_statistics(stages: Sequence[Sequence[nn.Module]], lanes: Sequence[Lane]) -> None:
-    homes: dict[nn.Module, Lane] = {}
-    for layers, lane in zip(stages, lanes, strict=True):
+def _ties(layers: Sequence[nn.Module]) -> list[list[tuple[nn.Module, str]]]:
+    """For each parameter and buffer, the modules that hold it and its names there, in order."""
+    holders: dict[int, list[tuple[nn.Module, str]]] = {}
+    for module in nn.ModuleList(layers).modules():
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                holders.setdefault(id(tensor), []).append((module, name))
+    return list(holders.values())
+
+
+def _check_shared_statistics(stages: Sequence[Sequence[nn.Module]]) -> None:
+    homes: dict[nn.Module, int] = {}
+    for stage, layers in enumerate(stages):
         for module in nn.ModuleList(layers).modules():
             keeps_statistics = isinstance(module, _NormBase) and module.track_running_stats
-            if keeps_statistics and homes.setdefault(module, lane) != lane:
+            if keeps_statistics and homes.setdefault(module, stage) != stage:
                 raise ValueError(
-                    f"crosslane.Pipeline: one {type(module).__name__} is used on {homes[module]} "
-                    f"and on {lane}, which would race on its running statistics; put both uses on "
-                    "one lane"
+                    f"crosslane.Pipeline: one {type(module).__name__} is used in stages "
+                    f"{homes[module]} and {stage}, which would race on its running statistics; put "
+                    "both uses in one stage"
                 )
+
+
+def _refuse_buffer_writes(replica: nn.Module, layer: nn.Module) -> None:
+    """A write to the copy of a buffer would be lost at the end of the call."""
+    copies = {
+        name: (buffer, buffer._version)
+        for name, buffer in replica._buffers.items()
+        if buffer is not None and buffer is not layer._buffers[name] and not buffer.is_inference()
+    }
+
+    def check(module: nn.Module, *_: object) -> None:
+        for name, (buffer, version) in copies.items():
+            if module._buffers[name] is not buffer or buffer._version != version:
+                raise RuntimeError(
+                    f"crosslane.Pipeline: a {type(layer).__name__} on {buffer.device} writes to "
+                    f"its buffer '{name}', which lives on another device; use it in one stage only"
+                )
+
+    if copies:
+        replica.__dict__["_forward_hooks"] = layer._forward_hooks.copy()
+        replica.register_forward_hook(check)
 
 
 class Replicas:
@@ -50,7 +86,9 @@ class Replicas:
             for tensor in (*module._parameters.values(), *module._buffers.values())
         ):
             return layer
-        replica = copy.copy(layer)
+        # Not copy.copy, which a module with a parametrization refuses.
+        replica = object.__new__(type(layer))
+        replica.__dict__.update(layer.__dict__, _compiled_call_impl=None)
         for table in ("_parameters", "_buffers"):
             replica.__dict__[table] = {
                 name: tensor if tensor is None else self.component(tensor, lane)
@@ -60,6 +98,7 @@ class Replicas:
             name: child if child is None else self.on(child, lane)
             for name, child in layer._modules.items()
         }
+        _refuse_buffer_writes(replica, layer)
         return replica
 
     def component(self, tensor: Tensor, lane: Lane) -> Tensor:

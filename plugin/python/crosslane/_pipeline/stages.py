@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 CALLER = -1
 
@@ -42,6 +43,12 @@ def state_of(stage: Stage) -> tuple[list[Tensor], dict[str, Tensor]]:
     buffers: dict[int, tuple[str, Tensor]] = {}
     for index, root in enumerate(stage.modules):
         for prefix, module in root.named_modules(prefix=str(index)):
+            # Its first run would draw and write what no recompute does.
+            if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore[misc]
+                raise ValueError(
+                    f"crosslane.Pipeline: a {type(module).__name__} has no parameters yet; run "
+                    "the plain model once first"
+                )
             parameters += [one for one in module._parameters.values() if one is not None]
             for name, buffer in module._buffers.items():
                 if buffer is not None:

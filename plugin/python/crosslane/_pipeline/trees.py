@@ -1,0 +1,33 @@
+"""Taking the tensors out of a pytree, and putting others in their places."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+Rebuild = Callable[[Iterator[Tensor]], Any]
+
+
+def take_apart(value: Any, tensors: list[Tensor]) -> Rebuild:
+    """Append the value's tensors to `tensors`. The result holds none of them."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return next
+    # This runs for each task, and pytree takes several times as long over the built-in containers.
+    kind = type(value)
+    if kind is tuple or kind is list:
+        items = [take_apart(item, tensors) for item in value]
+        return lambda new: kind([item(new) for item in items])
+    if kind is dict:
+        entries = {key: take_apart(item, tensors) for key, item in value.items()}
+        return lambda new: {key: item(new) for key, item in entries.items()}
+    if pytree.tree_is_leaf(value):
+        return _constant(value)
+    leaves, spec = pytree.tree_flatten(value)
+    rebuild_leaves = take_apart(leaves, tensors)
+    return lambda new: spec.unflatten(rebuild_leaves(new))
+
+
+def _constant(value: Any) -> Rebuild:
+    return lambda _: value

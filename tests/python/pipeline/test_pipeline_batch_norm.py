@@ -1,0 +1,62 @@
+import copy
+import warnings
+
+import pytest
+import torch
+from pipeline_tools import (
+    CHECKPOINTS,
+    WIDTH,
+    Apply,
+    batch,
+    gradients,
+    linear,
+    on_cpu,
+    plain_step,
+    step,
+)
+from torch import nn
+from torch.testing import assert_close
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*BatchNorm")
+
+
+def test_it_warns_once_and_only_for_training_on_micro_batches():
+    def count(pipe):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            pipe(batch())
+            pipe(batch())
+        return sum("BatchNorm" in str(one.message) for one in caught)
+
+    model = nn.Sequential(linear(), nn.BatchNorm1d(WIDTH).double())
+    assert count(on_cpu(model, chunks=2)) == 1
+    assert count(on_cpu(model, chunks=1)) == 0
+    assert count(on_cpu(model, chunks=2).eval()) == 0
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+@pytest.mark.parametrize("way", ["autograd", "1f1b"])
+def test_deferred_statistics_are_those_of_the_whole_batch(way, checkpoint, momentum):
+    model = nn.Sequential(
+        nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3, momentum=momentum), nn.Tanh()
+    ).double()
+    whole, by_parts = copy.deepcopy(model), copy.deepcopy(model)
+    pipe = on_cpu(model, way=way, chunks=3, checkpoint=checkpoint, deferred_batch_norm=True)
+    for _ in range(3):
+        x, target = torch.randn(7, 2, 2, 2).double() + 5, torch.randn(7, 3, 2, 2).double()
+        step(pipe, way, x, target)
+        whole(x)
+        plain_step(by_parts, 3, x, target)
+    assert_close(pipe.state_dict(), whole.state_dict(), rtol=1e-12, atol=1e-12)
+    assert_close(gradients(pipe), gradients(by_parts))
+    assert_close(pipe.eval()(x), whole.eval()(x))
+
+
+def test_a_failed_step_leaves_deferred_statistics_alone():
+    model = nn.Sequential(nn.BatchNorm1d(WIDTH).double(), Apply(lambda x: 1 / 0))
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ZeroDivisionError):
+        on_cpu(model, chunks=2, deferred_batch_norm=True)(batch())
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not model[0]._forward_pre_hooks

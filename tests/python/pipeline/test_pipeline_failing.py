@@ -1,0 +1,243 @@
+"""Errors, interrupts, exits, and what is left behind."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import time
+import traceback
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from pipeline_tools import (
+    WAYS,
+    Apply,
+    InBackward,
+    Pop,
+    Stash,
+    batch,
+    gradients,
+    linear,
+    mlp,
+    on_cpu,
+    step,
+)
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.testing import assert_close
+
+import crosslane as cl
+
+
+class Broken(Exception):
+    pass
+
+
+class FailsOnce:
+    def __init__(self, call):
+        self.calls_left = call
+
+    def __call__(self, x):
+        self.calls_left -= 1
+        if self.calls_left == -1:
+            raise Broken("on purpose")
+        return x
+
+
+def assert_next_step_works(pipe, way):
+    x, target = batch(), batch()
+    step(pipe, way, x, target)
+    expected = torch.autograd.grad((pipe.module(x) - target).square().mean(), [*pipe.parameters()])
+    assert_close(tuple(gradients(pipe).values()), expected)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("layer", "direction"), [(Apply, "forward"), (InBackward, "backward")])
+def test_an_exception_keeps_its_type_and_traceback_and_names_the_task(layer, direction, way):
+    pipe = on_cpu(nn.Sequential(linear(), layer(FailsOnce(1)), linear()), way=way, chunks=3)
+    with pytest.raises(Broken, match="on purpose") as caught:
+        step(pipe, way, batch(), batch())
+    assert traceback.extract_tb(caught.tb)[-1].line == 'raise Broken("on purpose")'
+    assert caught.value.__notes__ == [
+        f"crosslane.Pipeline: in the {direction} pass of stage 1, micro-batch 1, on cpu:1"
+    ]
+    assert all(grad is None for grad in gradients(pipe).values())
+    assert_next_step_works(pipe, way)
+
+
+@pytest.mark.parametrize(
+    "error", [StopIteration, SystemExit, KeyboardInterrupt, torch.OutOfMemoryError]
+)
+def test_unusual_exceptions_keep_their_type(error):
+    def fail(_):
+        raise error
+
+    with pytest.raises(error):
+        on_cpu(nn.Sequential(linear(), Apply(fail)), chunks=2)(batch())
+
+
+def test_an_exception_stops_the_other_lanes():
+    calls = []
+
+    def slow(x):
+        calls.append(time.sleep(0.02))
+        return x
+
+    with pytest.raises(Broken):
+        on_cpu(nn.Sequential(Apply(slow), Apply(FailsOnce(0))), chunks=500)(batch(500))
+    assert len(calls) < 500
+
+
+def test_backward_after_a_failed_one_is_refused():
+    loss = on_cpu(nn.Sequential(linear(), InBackward(FailsOnce(1))), chunks=2)(batch()).sum()
+    with pytest.raises(Broken):
+        loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="failed halfway"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("way", ["autograd", "1f1b"])
+@pytest.mark.parametrize("layer", [Apply, InBackward])
+def test_ctrl_c_stops_a_step_and_the_next_one_works(layer, way):
+    calls = []
+
+    def slow(x):
+        if not calls:
+            os.kill(os.getpid(), signal.SIGINT)
+        calls.append(time.sleep(0.01))
+        return x
+
+    pipe = on_cpu(nn.Sequential(linear(), layer(slow)), chunks=300, checkpoint="never")
+    # A process that was started in the background ignores the signal.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            step(pipe, way, batch(300), batch(300))
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert len(calls) < 300
+    assert_next_step_works(pipe, way)
+
+
+def test_a_pipeline_that_calls_itself_is_refused():
+    pipe = on_cpu(nn.Sequential(Apply(lambda x: pipe(x))))
+    with pytest.raises(RuntimeError, match="one of its own stages"):
+        pipe(batch())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"balance": [2, 2]}, "adds up to 4"),
+        ({"balance": [5, 0]}, "at least 1"),
+        ({"devices": ["cpu:0"]}, "too few lanes"),
+        ({"chunks": 0}, "chunks is 0"),
+        ({"schedule": "fast"}, "'1f1b' or 'gpipe'"),
+        ({"checkpoint": "often"}, "'always', 'except_last' or 'never'"),
+    ],
+)
+def test_bad_settings_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        cl.Pipeline(mlp(), **{"balance": [2, 3], "devices": ["cpu:0", "cpu:1"], **options})
+
+
+def test_bad_batches_are_refused_before_anything_runs():
+    pipe = on_cpu(nn.Sequential(Apply(FailsOnce(0))), chunks=2)
+    with pytest.raises(ValueError, match=r"mask.* has 5 rows but args\[0\] has 6"):
+        pipe(batch(6), mask=batch(5))
+    with pytest.raises(ValueError, match="target has 5 rows"):
+        step(pipe, "1f1b", batch(6), batch(5))
+    with pytest.raises(TypeError, match="nothing to cut"):
+        pipe(cl.NoChunk(batch()))
+
+
+def thread_ids():
+    return set(os.listdir("/proc/self/task"))
+
+
+@pytest.fixture
+def no_collector():
+    """What a cycle holds is as good as leaked, on a GPU."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collector")
+@pytest.mark.parametrize(
+    "ending", ["autograd", "1f1b", "no backward", "forward error", "backward error"]
+)
+def test_a_step_leaves_no_tensors_and_a_dropped_pipeline_no_threads(ending):
+    storages, lanes = [], set()
+
+    def watch(x):
+        y = x.sin()
+        storages.extend(StorageWeakRef(one.untyped_storage()) for one in (x, y))
+        lanes.add(Path("/proc/thread-self").resolve().name)
+        return y
+
+    failing = {"forward error": Apply(FailsOnce(2)), "backward error": InBackward(FailsOnce(1))}
+    layers = [
+        Apply(watch),
+        linear(),
+        Stash(watch),
+        failing.pop(ending, nn.Tanh()),
+        Pop(),
+        Apply(watch),
+    ]
+    pipe = on_cpu(nn.Sequential(*layers), chunks=4)
+    try:
+        if ending == "no backward":
+            pipe(batch())
+        else:
+            step(pipe, ending, batch(), batch())
+    except Broken:
+        assert "error" in ending
+    assert all(storage.expired() for storage in storages)
+    assert lanes <= thread_ids()
+    weight = weakref.ref(layers[1].weight)
+    del pipe, layers
+    assert weight() is None
+    # A thread that has been joined may be listed for a moment longer.
+    deadline = time.monotonic() + 10
+    while lanes & thread_ids() and time.monotonic() < deadline:
+        time.sleep(0.001)
+    assert not lanes & thread_ids()
+
+
+SCRIPT = """
+import torch
+from torch import nn
+import crosslane as cl
+
+model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
+pipe = cl.Pipeline(model, [1, 1], devices=["cpu:0", "cpu:1"], chunks=2)
+pipe.train_step(torch.ones(4, 2), loss_fn=torch.mean)
+
+def in_worker(rows):
+    with torch.no_grad():
+        return pipe(torch.stack(rows))
+
+for collate in None, in_worker:
+    loader = torch.utils.data.DataLoader(
+        torch.ones(8, 2), 4, num_workers=1, collate_fn=collate, multiprocessing_context="fork"
+    )
+    for rows in loader:
+        pipe.train_step(rows, loss_fn=torch.mean)
+unfinished = pipe(rows)
+try:
+    pipe(torch.ones(4, 3))
+except RuntimeError as error:
+    kept = error
+print("done")
+"""
+
+
+def test_nothing_hangs_in_forked_workers_or_at_exit():
+    result = subprocess.run(
+        [sys.executable, "-c", SCRIPT], capture_output=True, text=True, timeout=120
+    )
+    assert (result.returncode, result.stdout) == (0, "done\n"), result.stderr

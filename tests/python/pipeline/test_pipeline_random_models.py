@@ -1,0 +1,9 @@
+import pytest
+from pipeline_tools import assert_trains_like_plain
+from random_models import random_case
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_a_random_model_gets_the_plain_gradients(seed):
+    model, balance, lanes, way, options = random_case(seed)
+    assert_trains_like_plain(model, balance, way, rows=1 + seed % 7, lanes=lanes, **options)
