@@ -247,6 +247,42 @@ def an_error_on_one_rank_reaches_the_other():
 
 
 @scenario
+def a_failed_backward_pass_reaches_the_other_rank():
+    def fragile(x):
+        x = x.tanh()
+        x.register_hook(lambda _: {}["lost"] if dist.get_rank() else None)
+        return x
+
+    pipe, plain = twins()
+    pipe.module[1].function = fragile
+    error, says = (KeyError, "lost") if dist.get_rank() else (RuntimeError, "failed on rank 1")
+    with pytest.raises(error, match=says):
+        pipe(torch.ones(4, 4)).sum().backward()
+    pipe.module[1].function = torch.tanh
+    pipe.zero_grad()
+    step(pipe, plain)
+    assert_same_grads(pipe, plain)
+
+
+@scenario
+def autograd_grad_is_local():
+    pipe, plain = twins()
+    x = own(torch.randn(8, 4))
+    assert_close(*(torch.autograd.grad(m(x).sum(), list(m.parameters())) for m in (pipe, plain)))
+    assert_same_grads(pipe, plain)
+
+
+@scenario
+def a_scaler_sees_an_overflow_on_any_rank():
+    pipe, plain = twins()
+    scaler = torch.amp.GradScaler("cpu")
+    x = torch.full((4, 4), torch.nan if dist.get_rank() else 1.0)
+    pipe.train_step(x, loss_fn=torch.mean, loss_scale=scaler)
+    scaler.step(torch.optim.SGD(pipe.parameters(), lr=1))
+    assert_close(pipe.state_dict(), plain.state_dict())
+
+
+@scenario
 def models_that_differ_are_refused():
     with pytest.raises(ValueError, match="differ between ranks"):
         twins(lambda: nn.Sequential(nn.Linear(4, 4 + dist.get_rank())), (1,))
