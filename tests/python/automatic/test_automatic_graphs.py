@@ -72,9 +72,16 @@ def condition(m, x):
     return chain(m, y)
 
 
+def through_data(m, x):
+    m.a.weight.data.clamp_(-0.2, 0.2)
+    y = m.b(m.a(x))
+    y.data.mul_(2)
+    return m.d(m.c(y) + y.data)
+
+
 BODIES = [
     *(chain, skips, factories, no_grad_region, autocast_region, in_place_stream),
-    *(write_to_input, pieces, tied, data_dependent_sizes, condition),
+    *(write_to_input, pieces, tied, through_data, data_dependent_sizes, condition),
 ]
 
 
@@ -168,6 +175,15 @@ def test_tensors_that_are_not_registered_get_their_gradients():
     leaves, x = [outside, model.plain, model.c.weight], torch.randn(4, 4)
     expected = torch.autograd.grad(model(x).sum(), leaves)
     assert_close(torch.autograd.grad(paired(model)[0](x).sum(), leaves), expected)
+
+
+def test_a_tensor_that_is_closed_over_is_read_and_written_only_by_real_calls():
+    count = torch.zeros(())
+    pipe, _ = paired(Model(lambda m, x: m.a(x) * 0 + count.add_(1).item()), checkpoint="always")
+    output = pipe(torch.randn(2, 4))
+    output.sum().backward()
+    assert output[:, 0].tolist() == [1, 2]
+    assert count == 2
 
 
 class Cache:

@@ -9,6 +9,8 @@ from automatic_oracle import Model, assert_same_step, chain, modules_by_stage, p
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*stages uneven")
+
 
 class Reverse(torch.autograd.Function):
     @staticmethod
@@ -45,12 +47,25 @@ def replaced_buffer(m, x):
     return m.a(x) * m.total
 
 
+def inner_gradient(m, x):
+    with torch.enable_grad():
+        leaf = x.detach().requires_grad_()
+        return torch.autograd.grad(m.a(leaf).tanh().sum(), leaf, create_graph=True)[0]
+
+
+def vectorised(m, x):
+    return torch.vmap(lambda row: m.b(m.a(row)).flip(0))(x)
+
+
 def around(m, x):
     y = m.a(x)
     return m.d(m.c(m.inner(m.b(y)) + y))
 
 
-@pytest.mark.parametrize("body", [custom_function, tensor_hook, hook_on_argument, replaced_buffer])
+@pytest.mark.parametrize(
+    "body",
+    [custom_function, tensor_hook, hook_on_argument, replaced_buffer, inner_gradient, vectorised],
+)
 @pytest.mark.parametrize("mode", ["always", "never"])
 def test_the_gradient_is_the_plain_one(body, mode):
     model = Model(around, inner=Model(body, total=nn.Buffer(torch.ones(()))))
@@ -159,6 +174,12 @@ def test_a_hook_on_all_modules_is_refused():
         pytest.raises(RuntimeError, match="registered for all modules"),
     ):
         pipe(torch.randn(4, 4))
+
+
+def test_a_whole_module_that_spoils_the_balance_is_named():
+    model = Model(lambda m, x: m.a(m.inner(x)), inner=Model(lambda m, x: reverse(chain(m, x))))
+    with pytest.warns(UserWarning, match=r"inner \(Model\) stays whole, as it uses"):
+        paired(model)[0](torch.randn(4, 4))
 
 
 def test_no_cut_falls_inside_a_whole_module():

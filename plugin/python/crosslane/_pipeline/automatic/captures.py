@@ -98,7 +98,7 @@ def _leaf_signature(leaf: Any) -> Hashable:
     if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
         return leaf.dim(), leaf.dim_order(), leaf.dtype, leaf.requires_grad
     if is_value(leaf):
-        return type(leaf), repr(leaf)
+        return type(leaf).__name__, repr(leaf)
     kind = "sparse or nested tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
     raise TypeError(
         f"crosslane.Pipeline: an input is a {kind}, and a capture cannot tell when that changes; "

@@ -36,7 +36,7 @@ def cost_of(node: fx.Node) -> int:
     outputs = tensors_of(node)
     if not outputs or not isinstance(node.target, torch._ops.OperatorBase):
         return 0
-    name = node.target.__name__.partition(".")[0]
+    name = getattr(node.target, "__name__", "").partition(".")[0]
     sources = node.all_input_nodes
     if not name.endswith("_") and any(memory_of(node) & memory_of(one) for one in sources):
         return _PER_OP // 4

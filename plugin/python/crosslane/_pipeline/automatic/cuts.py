@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -15,6 +16,8 @@ from crosslane._pipeline.automatic.whole import name_of
 
 # How much slower the slowest stage may be, for less to cross the cuts.
 _SLACK = 1.03
+# How many stages' worth of work a whole module may have without a warning.
+_LOPSIDED = 1.5
 
 Landmark = tuple[str, int, bool]
 """A module's path, which call of it, and whether this is the call's end."""
@@ -78,6 +81,7 @@ def balanced(steps: Steps, count: int) -> list[int]:
             f"crosslane.Pipeline: the model can be cut into at most {len(places) - 1} stages, not "
             f"{count}; use fewer lanes" + "".join(f"\n  {reason}" for reason in reasons[:5])
         )
+    _warn_of_large_modules(steps, count)
     running = [0, *itertools.accumulate(step.cost for step in steps.all)]
     totals = [running[place] for place in places]
     limit = _least_bottleneck(totals, count) * _SLACK
@@ -100,6 +104,19 @@ def balanced(steps: Steps, count: int) -> list[int]:
                 at = places[end]
                 best[end] = size + crossing[at], inside + (at not in starts), uneven, [*cuts, at]
     return best[len(places) - 1][3][:-1]
+
+
+def _warn_of_large_modules(steps: Steps, count: int) -> None:
+    total = sum(step.cost for step in steps.all)
+    for step in steps.all:
+        is_divisible = step.node is None and any(True for _ in step.call.module.children())
+        if is_divisible and step.cost * count > total * _LOPSIDED:
+            reason, _ = step.call.needs_python or ("shares tensors with a part that does", None)
+            warnings.warn(
+                f"crosslane.Pipeline: {name_of(step.call)} stays whole, as it {reason}, and with "
+                f"{step.cost / total:.0%} of the work it leaves the {count} stages uneven",
+                stacklevel=2,
+            )
 
 
 def _least_bottleneck(totals: list[int], count: int) -> int:

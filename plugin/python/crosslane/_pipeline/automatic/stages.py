@@ -30,19 +30,19 @@ class AutomaticStages:
         self._lanes = list(lanes)
         self._split_at = None if split_at is None else _checked(split_at, module, len(lanes))
         self._has_warned = False
+        self._homes: dict[str, Lane] = {}
         self.recapture()
 
     def recapture(self) -> None:
-        """Forget the captures, the cuts and the placement."""
+        """Forget the captures and the cuts. Parameters stay where their optimizer's state is."""
         self._captures = Captures()
         self._latest: Plan | None = None
         self._anchors: cuts.Anchors | None = None
-        self._homes: dict[str, Lane] = {}
 
     def cut(self, micro_batches: Sequence[tuple[Any, Any]]) -> Cut:
         """The stages for one call, with a capture for each kind of micro-batch that is new."""
         _refuse_global_hooks()
-        _refuse_lazy_tensors(self._module)
+        _refuse_opaque_parts(self._module)
         modes = Modes.now(self._lanes[0].device), torch.get_default_dtype()
         context = state.fingerprint(self._module), modes
         plans: dict[Shapes, SizedPlan] = {}
@@ -112,7 +112,13 @@ def _checked(split_at: Sequence[str], module: nn.Module, stages: int) -> list[st
     return list(split_at)
 
 
-def _refuse_lazy_tensors(module: nn.Module) -> None:
+def _refuse_opaque_parts(module: nn.Module) -> None:
+    for path, child in module.named_modules():
+        if not isinstance(child._parameters, dict):
+            raise TypeError(
+                f"crosslane.Pipeline: {path or 'the model'} is a TorchScript module, which cannot "
+                f"be captured; use the module that it was made from, or {errors.BY_HAND}"
+            )
     for slot in state.slots_of(module):
         if nn.parameter.is_lazy(slot.tensor):
             raise ValueError(

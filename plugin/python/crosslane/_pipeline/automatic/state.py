@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -60,6 +61,20 @@ def move(tensor: Tensor, device: torch.device) -> None:
         return
     with torch.inference_mode(False), torch.no_grad():
         grad, tensor.grad = tensor.grad, None
-        tensor.data = tensor.data.to(device)
+        moved = tensor.data.to(device)
+        if torch._has_compatible_shallow_copy_type(tensor, moved):
+            tensor.data = moved
+        else:
+            _swap_in(tensor, moved)
         if grad is not None:
             tensor.grad = grad.to(device)
+
+
+def _swap_in(tensor: Tensor, data: Tensor) -> None:
+    """For a device that cannot take over another's tensor. Hooks must be attached again."""
+    hooks = {name: getattr(tensor, name) for name in _TENSOR_HOOKS if getattr(tensor, name)}
+    other = Tensor._make_subclass(type(tensor), data, tensor.requires_grad)
+    other.__dict__.update(tensor.__dict__)
+    torch.utils.swap_tensors(tensor, other)
+    for name, table in hooks.items():
+        setattr(tensor, name, table)

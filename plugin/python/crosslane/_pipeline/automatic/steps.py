@@ -46,10 +46,11 @@ class Steps:
         self.trace = trace
         self.output = trace.calls[0].output
         self.state = dict(trace.state)
-        for node, value in trace.constants.items():
-            if isinstance(value, Tensor):
-                self.state[node] = _constant_slot(node, value)
-        self.all = _without_unused(_collapse(trace), self.output.nodes(), self._lasting_memory())
+        steps = _collapse(trace)
+        for node in (*(node for step in steps for node in step.reads), *self.output.nodes()):
+            if isinstance(trace.constants.get(node), Tensor):
+                self.state[node] = _constant_slot(node, trace.constants[node])
+        self.all = _without_unused(steps, self.output.nodes(), self._lasting_memory())
         self.written = {memory for step in self.all for memory in step.writes}
         self._positions = [step.position for step in self.all]
 

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
+from torch._C._functorch import is_functorch_wrapped_tensor
+from torch._subclasses import FakeTensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
@@ -83,6 +85,10 @@ class Trace:
 
 class _Finished(BaseException):
     """Leaves export before its passes, which fold regions into single nodes and drop others."""
+
+
+def _data(tensor: Tensor) -> Tensor:
+    return tensor.data
 
 
 class _Recorder:
@@ -166,7 +172,28 @@ class _Recorder:
             self._running.hooked += self._flatten(hooked).nodes()
 
     def stand_in(self, tensor: Tensor) -> Tensor:
+        is_real = type(tensor) in (Tensor, nn.Parameter)
+        if is_real and id(tensor) not in self._fakes and not is_functorch_wrapped_tensor(tensor):
+            running, self._running = self._running, None
+            fake = self._fakes[id(tensor)] = self._fake_like(tensor, tensor.shape)
+            self.trace.constants[self._node_of(fake)] = tensor
+            self._running = running
         return self._fakes.get(id(tensor), tensor)
+
+    def data_of(self, tensor: Tensor) -> Tensor:
+        detached = tensor.detach()
+        # Writes through .data are not counted, where those through detach() are.
+        self._node_of(detached).target = _data
+        return detached
+
+    def made(self, result: Any) -> None:
+        from torch.fx.experimental.proxy_tensor import track_tensor_tree
+
+        for leaf in result if isinstance(result, (tuple, list)) else (result,):
+            if isinstance(leaf, FakeTensor) and self._tracer.unwrap_proxy(leaf) is leaf:
+                self.needs_python("makes a tensor by a way that torch.export cannot follow")
+                proxy = self._tracer.create_proxy("call_function", torch.empty, (), {})
+                track_tensor_tree(leaf, proxy, constant=None, tracer=self._tracer)
 
     def _swap_in_fakes(self) -> list[tuple[Slot, Tensor, fx.Node]]:
         # All on one device, wherever the stages have put the real ones.
@@ -176,7 +203,7 @@ class _Recorder:
             if id(real) not in self._fakes:
                 self._fakes[id(real)] = self._fake_like(real, real.shape)
             fake = slot.table[slot.key] = self._fakes[id(real)]
-            fake._is_param = isinstance(real, nn.Parameter)  # type: ignore[attr-defined]
+            fake._is_param = isinstance(real, nn.Parameter)
             node = self._node_of(fake)
             self.trace.state.setdefault(node, slot)
             self.trace.nodes_of_state[id(real)] = node
@@ -201,6 +228,8 @@ class _Recorder:
                     value = getattr(value, name)
                 self.trace.constants[node] = value
             elif self._running is not None:
+                if "functorch" in (getattr(node.target, "__module__", None) or ""):
+                    self.needs_python("uses a transform of torch.func")
                 for source in node.all_input_nodes:
                     if original := returned_argument(source):
                         node.replace_input_with(source, original)
@@ -213,7 +242,9 @@ class _Recorder:
     def _node_of(self, value: Any) -> Any:
         if not isinstance(value, _TRACED):
             return value
-        proxy = self._tracer.unwrap_proxy(self._fakes.get(id(value), value))
+        value = self.stand_in(value)
+        self.made(value)
+        proxy = self._tracer.unwrap_proxy(value)
         node = proxy.node if isinstance(proxy, fx.Proxy) else self._tracer.create_arg(proxy)
         # A tensor keeps one node, however often it is written to.
         return (isinstance(node, fx.Node) and returned_argument(node)) or node

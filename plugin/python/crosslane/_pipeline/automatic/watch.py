@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from crosslane._pipeline.automatic.snapshot import same
 
 _MISSING = object()
-_TENSOR_HOOKS = (Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__)  # type: ignore[attr-defined]
+_TENSOR_HOOKS = (Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__)  # type: ignore[union-attr]
 _UNRECORDED: dict[Any, str] = {
     **dict.fromkeys(_TENSOR_HOOKS, "hooks into a tensor's gradient"),
     **dict.fromkeys(
@@ -39,7 +39,13 @@ class Listener(Protocol):
         """Hear that the running module does something that only its own Python can."""
 
     def stand_in(self, tensor: Tensor) -> Tensor:
-        """The fake for a tensor of the model's that was reached by another way than its module."""
+        """The fake for a real tensor, such as one that a function closes over."""
+
+    def data_of(self, tensor: Tensor) -> Tensor:
+        """Stand in for `tensor.data`, which is no op."""
+
+    def made(self, result: Any) -> None:
+        """Hear what a function of torch's returned."""
 
 
 class _TensorWatcher(TorchFunctionMode):
@@ -57,9 +63,12 @@ class _TensorWatcher(TorchFunctionMode):
             self._listener.needs_python(_UNRECORDED[func], hooked)
         self.is_in_op = True
         try:
-            return func(*args, **kwargs)
+            is_data = func == Tensor.data.__get__  # type: ignore[attr-defined]
+            result = self._listener.data_of(*args) if is_data else func(*args, **kwargs)
         finally:
             self.is_in_op = False
+        self._listener.made(result)
+        return result
 
 
 @contextmanager

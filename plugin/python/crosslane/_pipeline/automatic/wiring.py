@@ -61,25 +61,25 @@ class _Stage:
             self._bound.append(bound)
         self.modules: Sequence[nn.Module] = [holder, *whole.values()]
 
-    def __call__(self, arrived: list[Any]) -> list[Any]:
-        number = self._numbers[shapes_of(arrived[0])] if self._index == 0 else arrived[-1][0]
+    def __call__(self, values: list[Any]) -> list[Any]:
+        number = self._numbers[shapes_of(values[0])] if self._index == 0 else values[-1][0]
         plan = self._plans[number]
         part = plan.parts[self._index]
-        values = dict(self._bound[number])
-        for channel, value in zip(self._reads, arrived, strict=True):
+        known = dict(self._bound[number])
+        for channel, value in zip(self._reads, values, strict=True):
             if channel.writer == CALLER:
                 for node, tensor in zip(plan.steps.trace.inputs, tensors_in(value), strict=True):
                     # The capture saw a tensor with its dimensions in this order, and no gaps.
-                    values[node] = tensor if tensor.is_contiguous() else tensor.clone()
+                    known[node] = tensor if tensor.is_contiguous() else tensor.clone()
             else:
-                values.update(zip(plan.channels.get(channel, ()), value[1:], strict=True))
+                known.update(zip(plan.channels.get(channel, ()), value[1:], strict=True))
         for node in part.overwritten:
-            values[node] = pytree.tree_map_only(Tensor, Tensor.clone, values[node])
-        part.program.run(values)
+            known[node] = pytree.tree_map_only(Tensor, Tensor.clone, known[node])
+        part.program.run(known)
         if self._index + 1 == len(plan.parts):
-            return [fill(plan.steps.output, values, self._device)]
+            return [fill(plan.steps.output, known, self._device)]
         return [
-            [number, *(values[node] for node in plan.channels.get(channel, ()))]
+            [number, *(known[node] for node in plan.channels.get(channel, ()))]
             for channel in self._writes
         ]
 
