@@ -43,16 +43,34 @@ const char* find_obstacle(const Entry& entry) {
   return nullptr;
 }
 
-}  // namespace
-
-bool is_plain_dense(const at::Tensor& tensor) {
+bool is_dense_by_type(const at::Tensor& tensor) {
   using c10::DispatchKey;
   constexpr c10::DispatchKeySet kLazy({DispatchKey::Python, DispatchKey::Functionalize,
                                        DispatchKey::Negative, DispatchKey::ZeroTensor,
                                        DispatchKey::NestedTensor});
   const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
   return !impl->key_set().has_any(kLazy) && impl->layout() == at::kStrided && !impl->is_meta() &&
-         impl->has_storage() && impl->storage_initialized();
+         impl->has_storage();
+}
+
+}  // namespace
+
+bool is_plain_dense(const at::Tensor& tensor) {
+  return is_dense_by_type(tensor) && tensor.unsafeGetTensorImpl()->storage_initialized();
+}
+
+void check_not_freed(const Entry& entry) {
+  const auto check = [](const at::Tensor& tensor) {
+    TORCH_CHECK(!tensor.defined() || !is_dense_by_type(tensor) || is_plain_dense(tensor),
+                "crosslane.capture_optimizer: the storage of a tensor of shape ", tensor.sizes(),
+                " has been freed; resize the storage back before the step");
+  };
+  check(entry.param.tensor());
+  check(entry.param.tensor().grad());
+  check(entry.step.tensor());
+  for (const Guarded& slot : entry.slots) {
+    check(slot.tensor());
+  }
 }
 
 Guarded::Guarded(at::Tensor tensor) : tensor_(std::move(tensor)) {

@@ -73,4 +73,7 @@ class Operands {
 /// Whether a tensor is ordinary dense memory, and no subclass, sparse tensor or lazy view.
 bool is_plain_dense(const at::Tensor& tensor);
 
+/// Refuses an entry, or its gradient, whose storage was freed. The stock step would crash on it.
+void check_not_freed(const Entry& entry);
+
 }  // namespace crosslane::optimizer

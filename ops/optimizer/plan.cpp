@@ -92,6 +92,11 @@ std::optional<Outcome> Plan::check(const StepSettings& settings) const {
     }
   }
   if (obstacle != nullptr) {
+    for (const Entry& entry : entries_) {
+      if (entry.param.tensor().grad().defined()) {
+        check_not_freed(entry);
+      }
+    }
     return Outcome{Kind::kUnsupported, obstacle};
   }
   // Where the host looks, a skipped step does not even make state.

@@ -75,7 +75,7 @@ class _Capture:
 
 
 @functools.cache
-def _captured_class(stock_class: type[Optimizer]) -> type[Optimizer]:
+def _captured_class(stock_class: type[Optimizer]) -> Any:
     """A subclass with the same name. A step on the instance would be lost in a pickle."""
 
     @functools.wraps(stock_class.__init__)
@@ -104,7 +104,8 @@ def _captured_class(stock_class: type[Optimizer]) -> type[Optimizer]:
         "__reduce_ex__": reduce,
         "__module__": stock_class.__module__,
     }
-    return type(stock_class)(stock_class.__name__, (stock_class,), members)
+    metaclass: Any = type(stock_class)
+    return metaclass(stock_class.__name__, (stock_class,), members)
 
 
 def _restore(version: int, stock_class: type[Optimizer], max_grad_norm: float | None) -> Optimizer:
@@ -148,8 +149,9 @@ def capture_optimizer(optimizer: _Optimizer, max_grad_norm: float | None = None)
                 "would go on calling the stock one; capture the optimizer first"
             )
         members.pop("step", None)  # A scheduler's wrapper, whose job our step does.
-        members.update(_capture=_Capture(type(optimizer)), grad_norm=None)
-        optimizer.__class__ = _captured_class(type(optimizer))  # type: ignore[assignment]
+        stock_class: Any = type(optimizer)
+        members.update(_capture=_Capture(stock_class), grad_norm=None)
+        optimizer.__class__ = _captured_class(stock_class)
     members["_capture"].max_grad_norm = None if max_grad_norm is None else float(max_grad_norm)
     return optimizer
 

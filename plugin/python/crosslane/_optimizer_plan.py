@@ -46,7 +46,7 @@ _RULES: dict[type[optim.Optimizer], Rule] = {
 }
 
 
-_HOOK_CODE = optim.Optimizer.profile_hook_step(len).__code__  # type: ignore[arg-type]
+_HOOK_CODE = optim.Optimizer.profile_hook_step(len).__code__
 
 
 def bare_step(stock_class: type[optim.Optimizer]) -> Any:

@@ -110,6 +110,22 @@ def test_a_shrunken_storage_is_refused():
             twins.ours.step()
 
 
+@pytest.mark.parametrize("which", ["param", "grad", "exp_avg", "step"])
+def test_a_freed_storage_is_refused_until_it_is_back(which):
+    twins = Twins("adamw")
+    twins.run(1)
+    param = first(twins.ours)
+    tensor = {"param": param.data, "grad": param.grad, **twins.ours.state[param]}[which]
+    values = tensor.clone()
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="has been freed"):
+        twins.ours.step()
+    tensor.untyped_storage().resize_(values.nbytes)
+    tensor.copy_(values)
+    twins.run(1)
+    twins.check()
+
+
 def test_a_lazy_clone_keeps_its_values():
     twins = Twins("sgd")
     twins.run(1)
