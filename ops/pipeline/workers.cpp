@@ -4,9 +4,11 @@
 #include <ATen/ThreadLocalState.h>
 #include <c10/util/thread_name.h>
 #include <dlfcn.h>
+#include <torch/csrc/autograd/engine.h>
 #include <unistd.h>
 
 #include <condition_variable>
+#include <future>
 #include <mutex>
 #include <thread>
 
@@ -18,6 +20,16 @@ namespace crosslane::pipeline {
 namespace {
 
 constexpr std::chrono::milliseconds kPollInterval(50);
+constexpr std::chrono::seconds kPatienceAtExit(1);
+
+/// A backward pass that fails leaves its other tasks, with their nodes and gradients, in a queue of
+/// the thread's. The engine offers only its subclasses a way to replace that.
+struct EngineQueue : torch::autograd::Engine {
+  static void discard() {
+    (get_default_engine().*
+     &EngineQueue::init_local_ready_queue)(std::make_shared<torch::autograd::ReadyQueue>());
+  }
+};
 
 /// at::set_num_threads would also change the threads that the user starts later.
 void set_threads_of_this_thread(int count) {
@@ -48,6 +60,7 @@ struct Workers::Crew {
       }
       lock.unlock();
       (*job)(lane);
+      EngineQueue::discard();
       lock.lock();
       if (--busy == 0) {
         finished.notify_one();
@@ -61,6 +74,7 @@ struct Workers::Crew {
 
   pid_t process = getpid();
   std::vector<std::thread> threads;
+  std::vector<std::future<void>> exits;
   /// Callers take turns.
   std::mutex turn;
 
@@ -86,8 +100,14 @@ Workers::~Workers() {
     crew_->dismissed = true;
   }
   crew_->posted.notify_all();
-  for (std::thread& thread : crew_->threads) {
-    thread.join();
+  // A thread-local that a stage left behind may need the GIL to die, and this thread may hold it.
+  const auto deadline = std::chrono::steady_clock::now() + kPatienceAtExit;
+  for (size_t lane = 0; lane < crew_->threads.size(); ++lane) {
+    if (crew_->exits[lane].wait_until(deadline) == std::future_status::ready) {
+      crew_->threads[lane].join();
+    } else {
+      crew_->threads[lane].detach();
+    }
   }
 }
 
@@ -98,8 +118,14 @@ std::shared_ptr<Workers::Crew> Workers::crew() {
     crew_ = std::make_shared<Crew>();
   }
   while (crew_->threads.size() < lanes_.size()) {
+    std::promise<void> exit;
+    std::future<void> exited = exit.get_future();
     crew_->threads.emplace_back(
-        [crew = crew_, lane = crew_->threads.size()] { crew->serve(lane); });
+        [crew = crew_, lane = crew_->threads.size(), exit = std::move(exit)]() mutable {
+          exit.set_value_at_thread_exit();
+          crew->serve(lane);
+        });
+    crew_->exits.push_back(std::move(exited));
   }
   return crew_;
 }

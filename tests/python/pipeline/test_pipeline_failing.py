@@ -208,6 +208,21 @@ def test_a_step_leaves_no_tensors_and_a_dropped_pipeline_no_threads(ending):
     assert not lanes & thread_ids()
 
 
+@pytest.mark.usefixtures("no_collector")
+def test_a_failed_backward_leaves_nothing_of_a_branch_that_had_not_run():
+    def branches(x):
+        waiting = x.sin()
+        waiting.register_hook(hook := FailsOnce(1))
+        hooks.append(weakref.ref(hook))
+        return waiting + InBackward(FailsOnce(0))(x)
+
+    hooks = []
+    pipe = on_cpu(nn.Sequential(linear(), Apply(branches)), checkpoint="never")
+    with pytest.raises(Broken):
+        pipe(batch()).sum().backward()
+    assert [hook() for hook in hooks] == [None]
+
+
 SCRIPT = """
 import torch
 from torch import nn

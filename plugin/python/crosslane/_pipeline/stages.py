@@ -22,8 +22,9 @@ class Channel(NamedTuple):
 class Stage(Protocol):
     """A stage for the time of one call."""
 
-    modules: Sequence[nn.Module]
-    """What holds its parameters and buffers."""
+    @property
+    def modules(self) -> Sequence[nn.Module]:
+        """What holds its parameters and buffers."""
 
     def __call__(self, values: list[Any]) -> list[Any]:
         """Turn the channels that it reads into those that it writes, each in order."""
