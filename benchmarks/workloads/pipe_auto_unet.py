@@ -25,5 +25,5 @@ def run(bench: Bench) -> None:
     if importlib.util.find_spec("diffusers") is None:
         print("  skipped: diffusers is not installed")
         return
-    cuts = ("up_blocks.0", "up_blocks.1", "up_blocks.1.resnets.1", "up_blocks.2")
+    cuts = ("up_blocks.1", "up_blocks.1.resnets.1", "up_blocks.2", "up_blocks.2.resnets.1")
     automatic.compare(bench, automatic.Job(make, loss, 16, cuts))

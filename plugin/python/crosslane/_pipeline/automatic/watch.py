@@ -56,6 +56,8 @@ class _TensorWatcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # As it is for the branches of torch.cond.
+            return func(*args, **kwargs)
         if any(type(one) in (Tensor, nn.Parameter) for one in pytree.tree_leaves((args, kwargs))):
             args, kwargs = pytree.tree_map_only(Tensor, self._listener.stand_in, (args, kwargs))
         if func in _UNRECORDED:
