@@ -47,7 +47,7 @@ def check_against_plain_pytorch(
 
 
 def train(model: UNet, pipe: cl.Pipeline, images: list[torch.Tensor], steps: int) -> None:
-    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = cl.capture_optimizer(torch.optim.Adam(model.parameters()), max_grad_norm=1.0)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, total_steps=steps)
     progress = trange(steps, desc="Training", unit="step", mininterval=0.5)
     for step in progress:
@@ -55,10 +55,17 @@ def train(model: UNet, pipe: cl.Pipeline, images: list[torch.Tensor], steps: int
         scores = backpropagate(pipe, noisy, clean)
         if step == 0:
             progress.write(check_against_plain_pytorch(model, pipe, noisy, clean, scores))
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         progress.set_postfix_str(f"PSNR {scores.mean():.1f} dB", refresh=False)
+
+
+def show_one_step(pipe: cl.Pipeline, images: list[torch.Tensor], path: Path) -> None:
+    noisy, clean = photos.sample(images, BATCH)
+    with pipe.record() as timeline:
+        backpropagate(pipe, noisy, clean)
+    timeline.save(path)
+    print(timeline, f"Wrote {path}", sep="\n")
 
 
 @torch.no_grad()
@@ -98,6 +105,7 @@ def main() -> None:
     pipe = pipeline_of(model)
     train(model, pipe, training, options.steps)
     evaluate(pipe, held_out, options.output)
+    show_one_step(pipe, training, options.output.with_name("timeline.png"))
 
 
 if __name__ == "__main__":

@@ -20,8 +20,9 @@ def check_run(*command):
 def test_the_python_demo_trains_and_draws_its_picture(tmp_path):
     picture = tmp_path / "denoised.png"
     check_run(sys.executable, DEMO, "--steps", "3", "--output", picture)
-    with Image.open(picture) as image:
-        assert image.width > image.height > 0
+    for path in (picture, tmp_path / "timeline.png"):
+        with Image.open(path) as image:
+            assert image.width > image.height > 0
 
 
 def test_the_cpp_demo_trains(build_dir):
