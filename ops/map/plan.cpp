@@ -99,12 +99,13 @@ c10::SymInt Plan::chunk_size(const c10::SymInt& slices, c10::Device device,
 
 Probe probe(Body& body, at::TensorList xs) {
   const RandomScope own_numbers(0);
-  const auto hooks = at::SavedTensorDefaultHooks::get_tls_state();
-  auto without_hooks = hooks;
-  without_hooks.stack = {};
-  at::SavedTensorDefaultHooks::set_tls_state(without_hooks);
-  const auto restore =
-      c10::make_scope_exit([&] { at::SavedTensorDefaultHooks::set_tls_state(hooks); });
+  auto hooks = at::SavedTensorDefaultHooks::get_tls_state();
+  auto set_aside = std::exchange(hooks.stack, {});
+  at::SavedTensorDefaultHooks::set_tls_state(hooks);
+  const auto restore = c10::make_scope_exit([&] {
+    hooks.stack = std::move(set_aside);
+    at::SavedTensorDefaultHooks::set_tls_state(hooks);
+  });
 
   Probe found;
   for (const bool slice_temporaries : {false, true}) {
