@@ -242,8 +242,9 @@ class _Recorder:
     def _node_of(self, value: Any) -> Any:
         if not isinstance(value, _TRACED):
             return value
-        value = self.stand_in(value)
-        self.made(value)
+        if isinstance(value, Tensor):
+            value = self.stand_in(value)
+            self.made(value)
         proxy = self._tracer.unwrap_proxy(value)
         node = proxy.node if isinstance(proxy, fx.Proxy) else self._tracer.create_arg(proxy)
         # A tensor keeps one node, however often it is written to.
