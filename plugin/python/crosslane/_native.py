@@ -22,3 +22,16 @@ def is_recording() -> bool:
         or torch.jit.is_tracing()
         or get_proxy_mode() is not None
     )
+
+
+def _let_higher_order_ops_through(key_name: str) -> None:
+    """Python dispatches torch.cond and its kin itself, and refuses a key that it does not know."""
+    key = torch._C._dispatch_key_parse(key_name)  # type: ignore[arg-type]
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+    for op in torch._ops._higher_order_ops.values():
+        op.fallthrough(key)
+
+
+# The keys of random scopes and of map's observer, which still see the ops inside.
+for _key_name in ("DeferredInit", "TESTING_ONLY_GenericMode"):
+    _let_higher_order_ops_through(_key_name)
