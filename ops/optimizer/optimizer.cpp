@@ -76,7 +76,8 @@ struct CapturedOptimizer::State {
       for (size_t slot = 0; slot < kStateSlots; ++slot) {
         one.state.slots[slot] = fields.slots[slot] != nullptr ? *fields.slots[slot] : at::Tensor();
       }
-      if ((one.stock_steps = fields.step) != nullptr) {
+      one.stock_steps = fields.step;
+      if (fields.step != nullptr) {
         one.steps = *fields.step;
         one.state.step =
             at::full({}, one.steps,

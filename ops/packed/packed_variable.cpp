@@ -55,20 +55,18 @@ void in_lane_order(const PackedVariable& variable, bool is_pinned, const Update&
   hand_over(component, current, own);
 }
 
-const PackedVariable& assign_as(const char* how, const PackedVariable& variable, bool is_pinned,
-                                const at::Tensor& value) {
+void assign_as(const char* how, const PackedVariable& variable, bool is_pinned,
+               const at::Tensor& value) {
   in_lane_order(variable, is_pinned, [&](const at::Tensor& component) {
     kernels::packed_assign(component, how, value, who(variable));
   });
-  return variable;
 }
 
-const PackedVariable& scatter_as(const char* how, const PackedVariable& variable, bool is_pinned,
-                                 const at::Tensor& indices, const at::Tensor& updates) {
+void scatter_as(const char* how, const PackedVariable& variable, bool is_pinned,
+                const at::Tensor& indices, const at::Tensor& updates) {
   in_lane_order(variable, is_pinned, [&](const at::Tensor& component) {
     kernels::packed_scatter(component, how, indices, updates, who(variable));
   });
-  return variable;
 }
 
 }  // namespace
@@ -160,21 +158,25 @@ PackedVariable PackedVariable::on_device(const Lane& lane) const {
 }
 
 const PackedVariable& PackedVariable::assign(const at::Tensor& value) const {
-  return assign_as("assign", *this, pinned_.has_value(), value);
+  assign_as("assign", *this, pinned_.has_value(), value);
+  return *this;
 }
 
 const PackedVariable& PackedVariable::assign_add(const at::Tensor& delta) const {
-  return assign_as("assign_add", *this, pinned_.has_value(), delta);
+  assign_as("assign_add", *this, pinned_.has_value(), delta);
+  return *this;
 }
 
 const PackedVariable& PackedVariable::assign_sub(const at::Tensor& delta) const {
-  return assign_as("assign_sub", *this, pinned_.has_value(), delta);
+  assign_as("assign_sub", *this, pinned_.has_value(), delta);
+  return *this;
 }
 
 #define CROSSLANE_DEFINE_SCATTER(method)                                          \
   const PackedVariable& PackedVariable::method(const at::Tensor& indices,         \
                                                const at::Tensor& updates) const { \
-    return scatter_as(#method, *this, pinned_.has_value(), indices, updates);     \
+    scatter_as(#method, *this, pinned_.has_value(), indices, updates);            \
+    return *this;                                                                 \
   }
 
 CROSSLANE_DEFINE_SCATTER(scatter_add)

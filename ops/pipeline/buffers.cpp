@@ -38,10 +38,11 @@ BufferSnapshot::Rewind::Rewind(const BufferSnapshot& snapshot) {
 }
 
 BufferSnapshot::Rewind::~Rewind() {
-  for (auto present = present_.rbegin(); present != present_.rend(); ++present) {
-    present->buffer.set_data(present->data);
-    c10::VariableVersion counter = present->buffer.unsafeGetTensorImpl()->version_counter();
-    counter.set_version(present->version);
+  for (; !present_.empty(); present_.pop_back()) {
+    const Present& present = present_.back();
+    present.buffer.set_data(present.data);
+    c10::VariableVersion counter = present.buffer.unsafeGetTensorImpl()->version_counter();
+    counter.set_version(present.version);
   }
 }
 
