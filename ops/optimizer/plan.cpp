@@ -40,6 +40,30 @@ bool any_share_memory(const std::vector<Entry>& entries) {
          }) != spans.end();
 }
 
+/// With many small tensors, the guards mostly wait for memory. This asks early for the headers of
+/// the entries to come: first the tensors', and then those that they point to.
+void fetch_ahead(const std::vector<Entry>& entries, size_t index) {
+  constexpr size_t kAhead = 4;
+  constexpr size_t kCacheLine = 64;
+  const auto for_each_header = [&](size_t position, const auto& visit) {
+    if (position < entries.size()) {
+      const Entry& entry = entries[position];
+      for (const Guarded* one : {&entry.param, &entry.step, &entry.slots[0], &entry.slots[1]}) {
+        visit(one->tensor().unsafeGetTensorImpl());
+      }
+    }
+  };
+  for_each_header(index + 2 * kAhead, [](const c10::TensorImpl* header) {
+    for (size_t offset = 0; offset < sizeof(c10::TensorImpl); offset += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const char*>(header) + offset);
+    }
+  });
+  for_each_header(index + kAhead, [](const c10::TensorImpl* header) {
+    __builtin_prefetch(header->unsafe_storage().unsafeGetStorageImpl());
+    __builtin_prefetch(header->autograd_meta());
+  });
+}
+
 }  // namespace
 
 Plan::Plan(Rule rule, const std::vector<std::vector<at::Tensor>>& groups)
@@ -67,6 +91,7 @@ std::optional<Outcome> Plan::check(const StepSettings& settings) const {
   bool host_must_look = cpu_count_ > 0 || rule_ == Rule::kRmsprop;
   for (int64_t index = 0; index < std::ssize(entries_); ++index) {
     const Entry& entry = entries_[index];
+    fetch_ahead(entries_, index);
     if (!entry.param.holds()) {
       return Outcome{Kind::kStale, "a parameter's data was replaced or moved"};
     }
