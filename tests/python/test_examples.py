@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from PIL import Image
-
 DEMO = Path(__file__).parents[2] / "examples" / "denoise.py"
 
 
@@ -18,6 +16,9 @@ def check_run(*command):
 
 
 def test_the_python_demo_trains_and_draws_its_picture(tmp_path):
+    # Not at the top: ./dev gpu collects this file on machines that have only torch.
+    from PIL import Image
+
     picture = tmp_path / "denoised.png"
     check_run(sys.executable, DEMO, "--steps", "3", "--output", picture)
     for path in (picture, tmp_path / "timeline.png"):

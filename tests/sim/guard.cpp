@@ -113,6 +113,7 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
   }
 
   // No `override`: older versions of torch lack this method, and record an event themselves.
+  // NOLINTNEXTLINE(modernize-use-override)
   void waitStream(const c10::Stream& waiter, const c10::Stream& source) const {
     make_stream_wait(key_of(waiter), work_queued_on(key_of(source)));
     count(Counter::Events);
