@@ -18,6 +18,24 @@ def _any_param(optimizer, rng):
     return rng.choice(params_of(optimizer))
 
 
+def _adagrad_makes_state_late():
+    param = torch.zeros(1)
+    param.grad = torch.ones(1)
+    optimizer = torch.optim.Adagrad([param])
+    optimizer.state.clear()
+    try:
+        optimizer.step()
+    except KeyError:
+        return False
+    return True
+
+
+def _start_state(optimizer, param):
+    """In older versions of torch, Adagrad makes state in its constructor only, and needs it."""
+    if isinstance(optimizer, torch.optim.Adagrad) and not _adagrad_makes_state_late():
+        optimizer.state[param] = {"step": torch.tensor(0.0), "sum": torch.zeros_like(param)}
+
+
 def replace_data(optimizer, rng, devices):
     param = _any_param(optimizer, rng)
     param.data = param.data * 0.5
@@ -40,7 +58,9 @@ def replace_state(optimizer, rng, devices):
 
 
 def delete_state(optimizer, rng, devices):
-    optimizer.state.pop(_any_param(optimizer, rng), None)
+    param = _any_param(optimizer, rng)
+    optimizer.state.pop(param, None)
+    _start_state(optimizer, param)
 
 
 def reload_state(optimizer, rng, devices):
@@ -50,6 +70,7 @@ def reload_state(optimizer, rng, devices):
 def add_group(optimizer, rng, devices):
     param = torch.full((3, 2), rng.random(), dtype=torch.float64, device=rng.choice(devices))
     optimizer.add_param_group({"params": [param.requires_grad_()], "lr": 0.02})
+    _start_state(optimizer, param)
 
 
 def regroup(optimizer, rng, devices):
