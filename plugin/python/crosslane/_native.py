@@ -26,7 +26,7 @@ def is_recording() -> bool:
 
 def _let_higher_order_ops_through(key_name: str) -> None:
     """Python dispatches torch.cond and its kin itself, and refuses a key that it does not know."""
-    key = torch._C._dispatch_key_parse(key_name)  # type: ignore[arg-type]
+    key = torch._C._dispatch_key_parse(key_name)
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
     for op in torch._ops._higher_order_ops.values():
         op.fallthrough(key)
