@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from crosslane._native import callbacks, classes
+from crosslane._pipeline.notes import add_note
 from crosslane._pipeline.stages import CALLER, Channel, Cut, state_of
 from crosslane._pipeline.trees import Rebuild, take_apart
 
@@ -186,8 +187,7 @@ def _annotate_error(note: str) -> None:
     try:
         classes._PipelineModel.rethrow()
     except BaseException as error:
-        # What add_note does, which Python 3.10 lacks.
-        error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined,unused-ignore]
+        add_note(error, note)
         raise
 
 

@@ -13,6 +13,7 @@ from crosslane._pipeline.automatic.effects import tensors_of
 from crosslane._pipeline.automatic.steps import Step, Steps
 from crosslane._pipeline.automatic.trace import Flat
 from crosslane._pipeline.automatic.whole import is_reusable, name_of
+from crosslane._pipeline.notes import add_note
 
 Values = dict[fx.Node | nn.Module, Any]
 """Each node's value, and each whole module as it is on the stage's device."""
@@ -54,7 +55,7 @@ class Program:
                         run(values)
                     except Exception as error:
                         note = f"The model runs this step at{errors.show(line)}".rstrip()
-                        error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined,unused-ignore]
+                        add_note(error, note)
                         raise
                     for node in last_uses:
                         del values[node]
