@@ -16,15 +16,15 @@ struct InputBufferObject : torch::CustomClassHolder, InputBuffer {
   using InputBuffer::InputBuffer;
 };
 
-using Self = c10::intrusive_ptr<InputBufferObject>;
+using BufferPtr = c10::intrusive_ptr<InputBufferObject>;
 
-void add(const Self& self, int64_t pos, MaybeTensor tensor, const LaneName& producer,
+void add(const BufferPtr& self, int64_t pos, MaybeTensor tensor, const LaneName& producer,
          const LaneName& consumer) {
   self->add(pos, or_undefined(std::move(tensor)), std::optional<Lane>(producer),
             std::optional<Lane>(consumer));
 }
 
-void register_class(torch::Library& m) {
+void register_input_buffer(torch::Library& m) {
   m.class_<InputBufferObject>("InputBuffer")
       .def(torch::init<int64_t>())
       .def_static("from_tensors",
@@ -35,9 +35,10 @@ void register_class(torch::Library& m) {
            {torch::arg("pos"), torch::arg("tensor"),
             torch::arg("producer_stream") = torch::arg::none(),
             torch::arg("consumer_stream") = torch::arg::none()})
-      .def("__getitem__", [](const Self& self, int64_t pos) { return or_none((*self)[pos]); })
-      .def("__len__", [](const Self& self) { return self->size(); })
-      .def("variables", [](const Self& self) { return c10::fmap(self->variables(), or_none); });
+      .def("__getitem__", [](const BufferPtr& self, int64_t pos) { return or_none((*self)[pos]); })
+      .def("__len__", [](const BufferPtr& self) { return self->size(); })
+      .def("variables",
+           [](const BufferPtr& self) { return c10::fmap(self->variables(), or_none); });
 }
 
 // A tracer makes its node before it runs the op, so a refusal there would leave the node behind.
@@ -58,7 +59,7 @@ void prepare_add(Stack& stack) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(crosslane, m) {
-  register_class(m);
+  register_input_buffer(m);
 
   m.def(
       "input_buffer_add(Tensor total, Tensor addend, str? producer=None, str? consumer=None, "

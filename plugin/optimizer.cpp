@@ -19,10 +19,10 @@ struct PythonPlan : torch::CustomClassHolder {
   optimizer::Plan plan;
 };
 
-using Self = c10::intrusive_ptr<PythonPlan>;
+using PlanPtr = c10::intrusive_ptr<PythonPlan>;
 
 /// `tensors` holds each parameter's slots and then its step counter.
-void set_states(const Self& self, const std::vector<int64_t>& parameters,
+void set_states(const PlanPtr& self, const std::vector<int64_t>& parameters,
                 const std::vector<MaybeTensor>& tensors, bool first_momentum) {
   size_t next = 0;
   for (const int64_t parameter : parameters) {
@@ -37,7 +37,7 @@ void set_states(const Self& self, const std::vector<int64_t>& parameters,
 
 /// `options` holds each group's, in the order of `option_names`.
 std::tuple<int64_t, std::string, std::vector<int64_t>, MaybeTensor> step(
-    const Self& self, const std::vector<double>& options, const std::vector<MaybeTensor>& lrs,
+    const PlanPtr& self, const std::vector<double>& options, const std::vector<MaybeTensor>& lrs,
     std::optional<double> max_grad_norm, MaybeTensor grad_scale, MaybeTensor found_inf) {
   optimizer::StepSettings settings{
       {}, max_grad_norm, or_undefined(std::move(grad_scale)), or_undefined(std::move(found_inf))};

@@ -6,7 +6,7 @@
 namespace crosslane::plugin {
 namespace {
 
-constexpr int64_t kStateVersion = 1;
+constexpr int64_t kPackedVersion = 1;
 
 using Tensors = std::vector<at::Tensor>;
 using Names = std::vector<std::string>;
@@ -19,11 +19,12 @@ struct PackedObject : torch::CustomClassHolder {
   bool pinned;
 };
 
-using Self = c10::intrusive_ptr<PackedObject>;
+using PackedPtr = c10::intrusive_ptr<PackedObject>;
 /// The version, components, lanes, name and pinned lane.
 using State = std::tuple<int64_t, Tensors, Names, std::string, std::optional<std::string>>;
 
-Self pack(Tensors tensors, const std::optional<Names>& devices, std::optional<std::string> name) {
+PackedPtr pack(Tensors tensors, const std::optional<Names>& devices,
+               std::optional<std::string> name) {
   std::optional<std::vector<Lane>> lanes;
   if (devices) {
     lanes.emplace(devices->begin(), devices->end());
@@ -32,29 +33,29 @@ Self pack(Tensors tensors, const std::optional<Names>& devices, std::optional<st
       PackedVariable(std::move(tensors), lanes, std::move(name)), false);
 }
 
-Self on_device(const Self& self, const std::string& lane) {
+PackedPtr on_device(const PackedPtr& self, const std::string& lane) {
   return c10::make_intrusive<PackedObject>(self->variable.on_device(lane), true);
 }
 
-Names devices(const Self& self) {
+Names devices(const PackedPtr& self) {
   return c10::fmap(self->variable.devices(), [](const Lane& lane) { return lane.name(); });
 }
 
-State save(const Self& self) {
+State save(const PackedPtr& self) {
   const PackedVariable& variable = self->variable;
-  return {kStateVersion, variable.components(), devices(self), variable.name(),
+  return {kPackedVersion, variable.components(), devices(self), variable.name(),
           self->pinned ? std::optional(variable.device().name()) : std::nullopt};
 }
 
-Self restore(const State& state) {
+PackedPtr restore(const State& state) {
   const auto& [version, tensors, lanes, name, pinned] = state;
-  TORCH_CHECK_VALUE(version == kStateVersion, "crosslane.PackedVariable: this one was saved in ",
+  TORCH_CHECK_VALUE(version == kPackedVersion, "crosslane.PackedVariable: this one was saved in ",
                     "format version ", version, "; upgrade crosslane");
-  const Self whole = pack(tensors, lanes, name);
+  const PackedPtr whole = pack(tensors, lanes, name);
   return pinned ? on_device(whole, *pinned) : whole;
 }
 
-void register_class(torch::Library& m) {
+void register_packed_variable(torch::Library& m) {
   auto type = m.class_<PackedObject>("PackedVariable");
   type.def(torch::init([](Tensors tensors, const std::optional<Names>& lanes,
                           std::optional<std::string> name) {
@@ -63,36 +64,36 @@ void register_class(torch::Library& m) {
            "",
            {torch::arg("tensors"), torch::arg("devices") = torch::arg::none(),
             torch::arg("name") = torch::arg::none()})
-      .def_property("name", [](const Self& self) { return self->variable.name(); })
-      .def_property("devices", [](const Self& self) { return devices(self); })
-      .def_property("device", [](const Self& self) { return self->variable.device().name(); })
-      .def_property("shape", [](const Self& self) { return self->variable.shape().vec(); })
-      .def_property("dtype", [](const Self& self) { return self->variable.dtype(); })
+      .def_property("name", [](const PackedPtr& self) { return self->variable.name(); })
+      .def_property("devices", [](const PackedPtr& self) { return devices(self); })
+      .def_property("device", [](const PackedPtr& self) { return self->variable.device().name(); })
+      .def_property("shape", [](const PackedPtr& self) { return self->variable.shape().vec(); })
+      .def_property("dtype", [](const PackedPtr& self) { return self->variable.dtype(); })
       .def_property("requires_grad",
-                    [](const Self& self) { return self->variable.requires_grad(); })
-      .def("is_initialized", [](const Self& self) { return self->variable.is_initialized(); })
+                    [](const PackedPtr& self) { return self->variable.requires_grad(); })
+      .def("is_initialized", [](const PackedPtr& self) { return self->variable.is_initialized(); })
       .def("get_var_on_device",
-           [](const Self& self, const std::string& lane) {
+           [](const PackedPtr& self, const std::string& lane) {
              return self->variable.get_var_on_device(lane);
            })
       .def("on_device", &on_device)
       .def("broadcast",
-           [](const Self& self, const std::string& source) {
+           [](const PackedPtr& self, const std::string& source) {
              self->variable.broadcast(source);
              return self;
            })
-      .def_pickle([](const Self& self) { return save(self); },
+      .def_pickle([](const PackedPtr& self) { return save(self); },
                   [](const State& state) { return restore(state); });
 
   using Variable = PackedVariable;
   for (const auto& [name, method] :
        {std::pair("value", &Variable::value), std::pair("var", &Variable::var),
         std::pair("get_var_on_current_device", &Variable::get_var_on_current_device)}) {
-    type.def(name, [get = method](const Self& self) { return (self->variable.*get)(); });
+    type.def(name, [get = method](const PackedPtr& self) { return (self->variable.*get)(); });
   }
   for (const auto& [name, method] : {std::pair("all_reduce", &Variable::all_reduce),
                                      std::pair("reduce_grads", &Variable::reduce_grads)}) {
-    type.def(name, [reduce = method](const Self& self) {
+    type.def(name, [reduce = method](const PackedPtr& self) {
       (self->variable.*reduce)();
       return self;
     });
@@ -100,7 +101,7 @@ void register_class(torch::Library& m) {
   for (const auto& [name, method] :
        {std::pair("assign", &Variable::assign), std::pair("assign_add", &Variable::assign_add),
         std::pair("assign_sub", &Variable::assign_sub)}) {
-    type.def(name, [assign = method](const Self& self, const at::Tensor& value) {
+    type.def(name, [assign = method](const PackedPtr& self, const at::Tensor& value) {
       (self->variable.*assign)(value);
       return self;
     });
@@ -112,7 +113,7 @@ void register_class(torch::Library& m) {
                                      std::pair("scatter_min", &Variable::scatter_min),
                                      std::pair("scatter_max", &Variable::scatter_max),
                                      std::pair("scatter_update", &Variable::scatter_update)}) {
-    type.def(name, [scatter = method](const Self& self, const at::Tensor& indices,
+    type.def(name, [scatter = method](const PackedPtr& self, const at::Tensor& indices,
                                       const at::Tensor& updates) {
       (self->variable.*scatter)(indices, updates);
       return self;
@@ -123,7 +124,7 @@ void register_class(torch::Library& m) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(crosslane, m) {
-  register_class(m);
+  register_packed_variable(m);
   m.def("_packed_assign(Tensor(a!) component, str how, Tensor value, str who) -> ()",
         &kernels::packed_assign);
   m.def(

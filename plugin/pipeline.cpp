@@ -109,7 +109,7 @@ struct PythonRunner : torch::CustomClassHolder {
   std::shared_ptr<pipeline::Runner> runner;
 };
 
-using Self = c10::intrusive_ptr<PythonRunner>;
+using RunnerPtr = c10::intrusive_ptr<PythonRunner>;
 using ModelObject = c10::intrusive_ptr<PythonModel>;
 
 std::shared_ptr<pipeline::Model> shared(const ModelObject& model) {
@@ -149,23 +149,23 @@ TORCH_LIBRARY_FRAGMENT(crosslane, m) {
   m.class_<PythonRunner>("_PipelineRunner")
       .def(torch::init<int64_t, std::optional<Names>, std::string, std::string>())
       .def("lanes",
-           [](const Self& self) {
+           [](const RunnerPtr& self) {
              return c10::fmap(self->runner->stage_lanes(),
                               [](const Lane& lane) { return lane.name(); });
            })
       .def("schedule",
-           [](const Self& self, int64_t chunks) {
+           [](const RunnerPtr& self, int64_t chunks) {
              const auto lanes =
                  self->runner->tasks(pipeline::Passes::kBoth, std::max<int64_t>(chunks, 0));
              return c10::fmap(
                  lanes, [](const auto& tasks) { return c10::fmap(tasks, pipeline::to_string); });
            })
       .def("forward",
-           [](const Self& self, const ModelObject& model, const std::vector<Bundles>& inputs) {
+           [](const RunnerPtr& self, const ModelObject& model, const std::vector<Bundles>& inputs) {
              return self->runner->forward(shared(model), inputs);
            })
       .def("train_step",
-           [](const Self& self, const ModelObject& model, const std::vector<Bundles>& inputs,
+           [](const RunnerPtr& self, const ModelObject& model, const std::vector<Bundles>& inputs,
               const std::vector<double>& weights, const std::optional<at::Tensor>& scale) {
              return self->runner->train_step(shared(model), inputs, weights,
                                              scale.value_or(at::Tensor()));

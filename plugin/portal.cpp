@@ -15,7 +15,7 @@ struct PortalObject : torch::CustomClassHolder, Portal {
       : Portal(or_undefined(std::move(tensor)), tensor_life) {}
 };
 
-void register_class(torch::Library& m) {
+void register_portal(torch::Library& m) {
   using Self = c10::intrusive_ptr<PortalObject>;
   const std::initializer_list<torch::arg> tensor_and_life = {
       torch::arg("tensor"), torch::arg("tensor_life") = torch::arg::none()};
@@ -65,7 +65,7 @@ void prepare_reader(Stack& stack) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(crosslane, m) {
-  register_class(m);
+  register_portal(m);
   // A CUDA graph copies its inputs, and a copy of a ticket is no ticket.
   const std::vector<at::Tag> tags{at::Tag::cudagraph_unsafe};
 

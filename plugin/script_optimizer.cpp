@@ -16,7 +16,7 @@ using Tensors = std::vector<at::Tensor>;
 using OptionTable = c10::Dict<std::string, double>;
 using NamedValues = std::map<std::string, double>;
 
-constexpr int64_t kStateVersion = 1;
+constexpr int64_t kOptimizerVersion = 1;
 constexpr const char* kPrefix = "crosslane.CapturedOptimizer: ";
 
 /// The rule of each kind, and its options with torch.optim's defaults.
@@ -119,13 +119,13 @@ class ScriptOptimizer : public torch::CustomClassHolder {
       std::ranges::transform(state.slots, std::back_inserter(tensors), or_none);
       tensors.push_back(or_none(state.step));
     }
-    return {kStateVersion, kind_, params_, options, max_grad_norm_, tensors};
+    return {kOptimizerVersion, kind_, params_, options, max_grad_norm_, tensors};
   }
 
   static c10::intrusive_ptr<ScriptOptimizer> restore(const Saved& saved) {
     const auto& [version, kind, params, options, max_grad_norm, tensors] = saved;
-    TORCH_CHECK_VALUE(version == kStateVersion, kPrefix, "this one was saved in format version ",
-                      version, "; upgrade crosslane");
+    TORCH_CHECK_VALUE(version == kOptimizerVersion, kPrefix,
+                      "this one was saved in format version ", version, "; upgrade crosslane");
     auto restored = c10::make_intrusive<ScriptOptimizer>(kind, params, options, max_grad_norm);
     size_t next = 0;
     for (optimizer::ParameterState& state : restored->states_) {

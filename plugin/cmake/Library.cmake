@@ -36,6 +36,13 @@ endfunction()
 
 crosslane_add_objects(crosslane_objects ${plain_sources})
 target_precompile_headers(crosslane_objects PRIVATE ops/precompiled.h)
+# A folder is one translation unit, as most of a file's time goes to torch's templates.
+set_target_properties(crosslane_objects PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS plain_sources)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME folder)
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
+endforeach()
 
 if(cuda_sources)
   crosslane_add_objects(crosslane_cuda ${cuda_sources})

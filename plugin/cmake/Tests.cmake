@@ -36,6 +36,7 @@ file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
 if(test_sources AND TARGET GTest::gtest_main)
   crosslane_add_program(crosslane_tests tests ${test_sources})
   target_link_libraries(crosslane_tests PRIVATE GTest::gtest_main)
+  set_target_properties(crosslane_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 elseif(test_sources AND CROSSLANE_GOOGLETEST)
   add_custom_target(crosslane_tests
     COMMAND "${CMAKE_COMMAND}" -E echo
@@ -60,6 +61,7 @@ if(sim_sources)
   target_include_directories(crosslane_sim PRIVATE .)
   target_link_libraries(crosslane_sim PRIVATE crosslane::torch_cpu)
   target_link_options(crosslane_sim PRIVATE LINKER:--no-undefined)
-  set_target_properties(crosslane_sim PROPERTIES LIBRARY_OUTPUT_DIRECTORY tests)
+  set_target_properties(crosslane_sim PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY tests UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   add_dependencies(everything crosslane_sim)
 endif()
