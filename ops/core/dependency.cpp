@@ -19,11 +19,6 @@ at::Tensor call_phony_of(const at::Tensor& tensor) {
   return op.call(tensor);
 }
 
-/// A sparse tensor has no views.
-at::Tensor alias_of(const at::Tensor& tensor) {
-  return tensor.layout() == at::kStrided ? tensor.alias() : tensor.clone();
-}
-
 /// A node with no state, which compiled autograd can trace by running it.
 struct OrderingNode : torch::autograd::Node {
   explicit OrderingNode(torch::autograd::edge_list&& edges) : Node(std::move(edges)) {}

@@ -116,7 +116,7 @@ at::Tensor anchor_backward(const at::Tensor& tensor, const Lane& prev) {
     return tensor;
   }
   const c10::StreamGuard on_prev(prev.stream());
-  return tensor.layout() == at::kStrided ? tensor.alias() : tensor.clone();
+  return alias_of(tensor);
 }
 
 at::Tensor return_gradient(const at::Tensor& grad, const Lane& prev, const Lane& next) {

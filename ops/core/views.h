@@ -6,6 +6,11 @@
 
 namespace crosslane {
 
+/// A new handle on the tensor's memory; a copy of a sparse tensor, which has no views.
+inline at::Tensor alias_of(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided ? tensor.alias() : tensor.clone();
+}
+
 /// Tells autograd that `alias`, fresh from a kernel, is a view of `base`.
 at::Tensor track_view(const at::Tensor& base, const at::Tensor& alias);
 

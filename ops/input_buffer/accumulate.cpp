@@ -163,7 +163,7 @@ std::vector<at::Tensor> fan_out(const at::Tensor& tensor, int64_t n) {
   std::vector<at::Tensor> uses;
   uses.reserve(n);
   for (int64_t use = 0; use < n; ++use) {
-    uses.push_back(tensor.layout() == at::kStrided ? tensor.alias() : tensor.clone());
+    uses.push_back(alias_of(tensor));
   }
   return uses;
 }

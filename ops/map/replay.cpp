@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "core/random_scope.h"
+#include "core/views.h"
 #include "input_buffer/slot.h"
 #include "map/runs.h"
 
@@ -66,7 +67,7 @@ class Rows {
 /// backward's business.
 at::Tensor differentiation_root(const at::Tensor& input, bool wanted, bool create_graph) {
   if (create_graph && input.requires_grad()) {
-    return input.layout() == at::kStrided ? input.alias() : input.clone();
+    return alias_of(input);
   }
   return input.detach().requires_grad_(wanted);
 }
