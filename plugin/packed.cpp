@@ -2,6 +2,7 @@
 #include <torch/custom_class.h>
 
 #include "packed/updates.h"
+#include "plugin/script_values.h"
 
 namespace crosslane::plugin {
 namespace {
@@ -9,7 +10,6 @@ namespace {
 constexpr int64_t kPackedVersion = 1;
 
 using Tensors = std::vector<at::Tensor>;
-using Names = std::vector<std::string>;
 
 struct PackedObject : torch::CustomClassHolder {
   PackedObject(PackedVariable packed, bool is_pinned)
@@ -25,25 +25,17 @@ using State = std::tuple<int64_t, Tensors, Names, std::string, std::optional<std
 
 PackedPtr pack(Tensors tensors, const std::optional<Names>& devices,
                std::optional<std::string> name) {
-  std::optional<std::vector<Lane>> lanes;
-  if (devices) {
-    lanes.emplace(devices->begin(), devices->end());
-  }
   return c10::make_intrusive<PackedObject>(
-      PackedVariable(std::move(tensors), lanes, std::move(name)), false);
+      PackedVariable(std::move(tensors), lanes_named(devices), std::move(name)), false);
 }
 
 PackedPtr on_device(const PackedPtr& self, const std::string& lane) {
   return c10::make_intrusive<PackedObject>(self->variable.on_device(lane), true);
 }
 
-Names devices(const PackedPtr& self) {
-  return c10::fmap(self->variable.devices(), [](const Lane& lane) { return lane.name(); });
-}
-
 State save(const PackedPtr& self) {
   const PackedVariable& variable = self->variable;
-  return {kPackedVersion, variable.components(), devices(self), variable.name(),
+  return {kPackedVersion, variable.components(), names_of(variable.devices()), variable.name(),
           self->pinned ? std::optional(variable.device().name()) : std::nullopt};
 }
 
@@ -65,7 +57,8 @@ void register_packed_variable(torch::Library& m) {
            {torch::arg("tensors"), torch::arg("devices") = torch::arg::none(),
             torch::arg("name") = torch::arg::none()})
       .def_property("name", [](const PackedPtr& self) { return self->variable.name(); })
-      .def_property("devices", [](const PackedPtr& self) { return devices(self); })
+      .def_property("devices",
+                    [](const PackedPtr& self) { return names_of(self->variable.devices()); })
       .def_property("device", [](const PackedPtr& self) { return self->variable.device().name(); })
       .def_property("shape", [](const PackedPtr& self) { return self->variable.shape().vec(); })
       .def_property("dtype", [](const PackedPtr& self) { return self->variable.dtype(); })

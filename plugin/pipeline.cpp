@@ -4,13 +4,13 @@
 #include "pipeline/runner.h"
 #include "pipeline/segment.h"
 #include "plugin/python_call.h"
+#include "plugin/script_values.h"
 
 namespace crosslane::plugin {
 namespace {
 
 using pipeline::Bundles;
 using pipeline::Tensors;
-using Names = std::vector<std::string>;
 
 thread_local std::exception_ptr error_to_annotate;
 thread_local const std::function<void()>* tasks_of_lane = nullptr;
@@ -97,14 +97,9 @@ class PythonModel final : public pipeline::Model, public torch::CustomClassHolde
 
 struct PythonRunner : torch::CustomClassHolder {
   PythonRunner(int64_t stages, const std::optional<Names>& devices, const std::string& schedule,
-               const std::string& checkpoint) {
-    std::optional<std::vector<Lane>> lanes;
-    if (devices) {
-      lanes.emplace(devices->begin(), devices->end());
-    }
-    runner = std::make_shared<pipeline::Runner>(std::max<int64_t>(stages, 0), lanes, schedule,
-                                                checkpoint);
-  }
+               const std::string& checkpoint)
+      : runner(std::make_shared<pipeline::Runner>(std::max<int64_t>(stages, 0),
+                                                  lanes_named(devices), schedule, checkpoint)) {}
 
   std::shared_ptr<pipeline::Runner> runner;
 };
@@ -148,11 +143,7 @@ TORCH_LIBRARY_FRAGMENT(crosslane, m) {
 
   m.class_<PythonRunner>("_PipelineRunner")
       .def(torch::init<int64_t, std::optional<Names>, std::string, std::string>())
-      .def("lanes",
-           [](const RunnerPtr& self) {
-             return c10::fmap(self->runner->stage_lanes(),
-                              [](const Lane& lane) { return lane.name(); });
-           })
+      .def("lanes", [](const RunnerPtr& self) { return names_of(self->runner->stage_lanes()); })
       .def("schedule",
            [](const RunnerPtr& self, int64_t chunks) {
              const auto lanes =
@@ -166,9 +157,8 @@ TORCH_LIBRARY_FRAGMENT(crosslane, m) {
            })
       .def("train_step",
            [](const RunnerPtr& self, const ModelObject& model, const std::vector<Bundles>& inputs,
-              const std::vector<double>& weights, const std::optional<at::Tensor>& scale) {
-             return self->runner->train_step(shared(model), inputs, weights,
-                                             scale.value_or(at::Tensor()));
+              const std::vector<double>& weights, const MaybeTensor& scale) {
+             return self->runner->train_step(shared(model), inputs, weights, or_undefined(scale));
            });
 }
 

@@ -25,10 +25,6 @@ at::Tensor call_wait(const at::Tensor& tensor, std::string_view prev, std::strin
   return op.call(tensor, prev, next);
 }
 
-Lane lane_named(std::string_view name) {
-  return {std::string(name)};
-}
-
 std::optional<c10::Stream> if_real(c10::Stream stream) {
   return has_streams(stream.device()) ? std::optional(stream) : std::nullopt;
 }
@@ -107,7 +103,7 @@ at::Tensor transfer_in_graph(const at::Tensor& tensor, c10::Stream prev, c10::St
 }
 
 c10::Device destination(const at::Tensor& tensor, std::string_view next) {
-  const c10::Device device = lane_named(next).device();
+  const c10::Device device = Lane(next).device();
   return tensor.is_meta() ? tensor.device() : device;
 }
 
@@ -146,8 +142,8 @@ namespace kernels {
 
 at::Tensor copy(const at::Tensor& tensor, std::string_view prev, std::string_view next,
                 bool traced) {
-  const Lane from = lane_named(prev);
-  const Lane to = lane_named(next);
+  const Lane from(prev);
+  const Lane to(next);
   check_source("copy", tensor, from);
   if (traced) {
     return transfer_in_graph(tensor, from.stream(), to.stream());
@@ -159,7 +155,7 @@ at::Tensor copy(const at::Tensor& tensor, std::string_view prev, std::string_vie
 
 at::Tensor copy_shape(const at::Tensor& tensor, std::string_view prev, std::string_view next,
                       bool /*traced*/) {
-  check_source("copy", tensor, lane_named(prev));
+  check_source("copy", tensor, prev);
   return at::empty_like(tensor, tensor.options().device(destination(tensor, next)));
 }
 
@@ -173,8 +169,8 @@ at::Tensor copy_autograd(const at::Tensor& tensor, std::string_view prev, std::s
   if (has_tangent(tensor)) {
     return copy_inline(tensor, prev, next, traced);
   }
-  const Lane from = lane_named(prev);
-  const Lane to = lane_named(next);
+  const Lane from(prev);
+  const Lane to(next);
   const at::Tensor anchored = anchor_backward(tensor, from);
   // A node's backward runs on the stream that was current when it was made.
   const c10::OptionalStreamGuard on_next(traced ? std::nullopt : if_real(to.stream()));
@@ -183,12 +179,12 @@ at::Tensor copy_autograd(const at::Tensor& tensor, std::string_view prev, std::s
 
 at::Tensor wait(const at::Tensor& tensor, std::string_view prev, std::string_view next) {
   at::Tensor alias = wait_shape(tensor, prev, next);
-  hand_over(tensor, lane_named(prev).stream(), lane_named(next).stream());
+  hand_over(tensor, Lane(prev).stream(), Lane(next).stream());
   return alias;
 }
 
 at::Tensor wait_shape(const at::Tensor& tensor, std::string_view prev, std::string_view next) {
-  check_wait(tensor, lane_named(prev), lane_named(next));
+  check_wait(tensor, prev, next);
   TORCH_CHECK_VALUE(tensor.layout() == at::kStrided, "crosslane.wait: a ", tensor.layout(),
                     " tensor has no views; use crosslane.copy");
   return tensor.alias();
@@ -209,8 +205,8 @@ at::Tensor wait_autograd(const at::Tensor& tensor, std::string_view prev, std::s
   if (has_tangent(tensor)) {
     return wait(tensor, prev, next);
   }
-  const Lane from = lane_named(prev);
-  const Lane to = lane_named(next);
+  const Lane from(prev);
+  const Lane to(next);
   // Also keeps a leaf's gradient on the leaf's own lane.
   const at::Tensor anchored = anchor_backward(tensor, from);
   const c10::OptionalStreamGuard on_next(if_real(to.stream()));

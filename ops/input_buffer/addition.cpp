@@ -20,10 +20,6 @@ at::Tensor call_add(const at::Tensor& total, const at::Tensor& addend, LaneName 
   return op.call(total, addend, producer, consumer, traced);
 }
 
-std::optional<Lane> lane_named(LaneName name) {
-  return name ? std::optional<Lane>(std::string(*name)) : std::nullopt;
-}
-
 LaneName name_of(const std::optional<Lane>& lane) {
   return lane ? LaneName(lane->name()) : std::nullopt;
 }
@@ -153,7 +149,7 @@ void check_input_buffer_add(const at::Tensor& total, const at::Tensor& addend) {
 at::Tensor input_buffer_add(const at::Tensor& total, const at::Tensor& addend, LaneName producer,
                             LaneName consumer, bool traced) {
   check_input_buffer_add(total, addend);
-  const Arrival arrival(total.device(), lane_named(producer), lane_named(consumer));
+  const Arrival arrival(total.device(), producer, consumer);
   if (!has_streams(total.device())) {
     return add_any_layouts(total, addend);
   }

@@ -7,6 +7,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 
 namespace crosslane {
 
@@ -18,6 +19,7 @@ namespace crosslane {
 class CROSSLANE_API Lane {
  public:
   Lane(const std::string& name);
+  Lane(std::string_view name) : Lane(std::string(name)) {}
   Lane(const char* name) : Lane(std::string(name)) {}
   Lane(int index) : Lane(std::to_string(index)) {}
   Lane(c10::Device device) : Lane(device.str()) {}
