@@ -146,12 +146,8 @@ std::optional<Lane> current_lane() {
   return innermost_lane;
 }
 
-LaneGuard::LaneGuard(const Lane& lane) {
-  if (has_streams(lane.device())) {
-    stream_.reset_stream(lane.stream());
-  }
-  previous_ = std::exchange(innermost_lane, lane);
-}
+LaneGuard::LaneGuard(const Lane& lane)
+    : stream_(if_real(lane.stream())), previous_(std::exchange(innermost_lane, lane)) {}
 
 LaneGuard::~LaneGuard() {
   innermost_lane = std::move(previous_);

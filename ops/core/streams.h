@@ -14,6 +14,11 @@ inline bool has_streams(c10::Device device) {
 
 c10::Stream current_stream(c10::Device device);
 
+/// For an OptionalStreamGuard, which must leave a device without streams alone.
+inline std::optional<c10::Stream> if_real(c10::Stream stream) {
+  return has_streams(stream.device()) ? std::optional(stream) : std::nullopt;
+}
+
 /// The work queued so far on one stream, which other streams can be ordered after. The event is
 /// recorded only once another stream needs it, so work on a single stream makes none.
 class StreamMark {

@@ -25,10 +25,6 @@ at::Tensor call_wait(const at::Tensor& tensor, std::string_view prev, std::strin
   return op.call(tensor, prev, next);
 }
 
-std::optional<c10::Stream> if_real(c10::Stream stream) {
-  return has_streams(stream.device()) ? std::optional(stream) : std::nullopt;
-}
-
 void check_wait(const at::Tensor& tensor, const Lane& prev, const Lane& next) {
   check_source("wait", tensor, prev);
   TORCH_CHECK_VALUE(prev.device() == next.device(), "crosslane.wait: ", prev.name(), " and ",

@@ -63,10 +63,7 @@ void Slot::add(at::Tensor tensor, const std::optional<Lane>& producer,
 }
 
 void Slot::add_to_sum(at::Tensor tensor, c10::Stream producer) {
-  c10::OptionalStreamGuard on_summer;
-  if (has_streams(summer_.device())) {
-    on_summer.reset_stream(summer_);
-  }
+  const c10::OptionalStreamGuard on_summer(if_real(summer_));
   written_.hand_over(sum_, summer_);
   // Another stream may still be reading a tensor that nobody holds any more, and the allocator
   // cannot be asked. So where there are streams, only a sum that never left the slot is reused.
