@@ -1,5 +1,6 @@
 #include <ATen/ATen.h>
 
+#include "core/write_counts.h"
 #include "optimizer/passes.h"
 
 namespace crosslane::optimizer {
@@ -158,9 +159,7 @@ void Bucket::launch(const Lists& lists, const Group& group, const at::Tensor& fo
   // The fused kernels do not count their writes.
   for (const Tensors* written : {&params, &slots[0], &slots[1], &slots[2]}) {
     for (const at::Tensor& tensor : *written) {
-      if (!tensor.is_inference()) {
-        tensor.unsafeGetTensorImpl()->bump_version();
-      }
+      note_write(tensor);
     }
   }
 }

@@ -1,19 +1,14 @@
 #include <ATen/Parallel.h>
 
 #include "core/instruction_set.h"
+#include "core/write_counts.h"
 #include "optimizer/passes.h"
 
 namespace crosslane::optimizer {
 namespace {
 
-void note_write(const Guarded& written) {
-  if (!written.tensor().is_inference()) {
-    written.tensor().unsafeGetTensorImpl()->bump_version();
-  }
-}
-
 double increment(const Guarded& step) {
-  note_write(step);
+  note_write(step.tensor());
   if (step.tensor().scalar_type() == at::kFloat) {
     return *static_cast<float*>(step.address()) += 1;
   }
@@ -112,10 +107,10 @@ void CpuPass::run(double grad_factor) {
     if (counts_steps(rule_)) {
       count_step(jobs_[index], entry);
     }
-    note_write(entry.param);
+    note_write(entry.param.tensor());
     for (size_t slot = 0; slot < kStateSlots; ++slot) {
       if (in_use[slot]) {
-        note_write(entry.slots[slot]);
+        note_write(entry.slots[slot].tensor());
       }
     }
     entry.first_momentum = false;

@@ -1,6 +1,7 @@
 #include "pipeline/buffers.h"
 
 #include <unordered_map>
+#include "core/write_counts.h"
 
 namespace crosslane::pipeline {
 namespace {
@@ -12,11 +13,6 @@ bool holds_the_same(const at::Tensor& buffer, const at::Tensor& copy) {
 }
 
 }  // namespace
-
-uint32_t version_of(const at::Tensor& tensor) {
-  const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
-  return counter.enabled() ? counter.current_version() : 0;
-}
 
 BufferSnapshot::Rewind::Rewind(const BufferSnapshot& snapshot) {
   // Copied first, so that running out of memory swaps nothing; and again on each rewind, as the

@@ -73,7 +73,4 @@ class SharedBuffers {
   std::vector<uint32_t> versions_;
 };
 
-/// A tensor's count of writes. It is 0 for an inference tensor, which keeps none.
-uint32_t version_of(const at::Tensor& tensor);
-
 }  // namespace crosslane::pipeline

@@ -2,6 +2,7 @@
 
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
+#include "core/write_counts.h"
 
 namespace crosslane::pipeline {
 namespace {
