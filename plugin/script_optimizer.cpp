@@ -4,7 +4,7 @@
 #include <map>
 
 #include "optimizer/clipping.h"
-#include "optimizer/plan.h"
+#include "optimizer/host.h"
 #include "plugin/script_values.h"
 
 namespace crosslane::plugin {
@@ -44,7 +44,7 @@ std::pair<Rule, NamedValues> defaults_of(const std::string& kind) {
            {"decoupled_weight_decay", kind == "AdamW" ? 1 : 0}}};
 }
 
-class ScriptOptimizer : public torch::CustomClassHolder {
+class ScriptOptimizer : public torch::CustomClassHolder, optimizer::Host {
  public:
   /// The version, kind, parameters, options, max_grad_norm, and each parameter's slots and step.
   using Saved = std::tuple<int64_t, std::string, Tensors, OptionTable, std::optional<double>,
@@ -79,23 +79,7 @@ class ScriptOptimizer : public torch::CustomClassHolder {
     for (const optimizer::NamedOption& option : optimizer::kOptions) {
       options.*option.field = value_of(std::string(option.name));
     }
-    Outcome outcome = plan_ ? plan_->step(settings) : Outcome{Outcome::Kind::kStale};
-    if (outcome.kind == Outcome::Kind::kStale) {
-      plan_ = std::make_unique<optimizer::Plan>(rule_, std::vector<Tensors>{params_});
-      for (size_t index = 0; index < params_.size(); ++index) {
-        plan_->set_state(index, states_[index]);
-      }
-      outcome = plan_->step(settings);
-    }
-    if (outcome.kind == Outcome::Kind::kNeedsState) {
-      for (const int64_t index : outcome.lacking) {
-        states_[index] = optimizer::completed_state(rule_, options, params_[index], states_[index],
-                                                    value_of("initial_accumulator_value"));
-        plan_->set_state(index, states_[index]);
-        states_[index].first_momentum = false;
-      }
-      outcome = plan_->step(settings);
-    }
+    const Outcome outcome = step_by_plan(settings);
     TORCH_CHECK(outcome.kind == Outcome::Kind::kDone, kPrefix, "it cannot step, as ",
                 outcome.reason, "; use torch.optim for these parameters");
     grad_norm_ = outcome.grad_norm;
@@ -141,6 +125,23 @@ class ScriptOptimizer : public torch::CustomClassHolder {
   }
 
  private:
+  std::unique_ptr<optimizer::Plan> capture(const std::string& /*reason*/) override {
+    auto plan = std::make_unique<optimizer::Plan>(rule_, std::vector<Tensors>{params_});
+    for (size_t index = 0; index < params_.size(); ++index) {
+      plan->set_state(index, states_[index]);
+    }
+    return plan;
+  }
+
+  optimizer::ParameterState make_state(size_t index,
+                                       const optimizer::StepSettings& settings) override {
+    optimizer::ParameterState made =
+        optimizer::completed_state(rule_, settings.groups[0].options, params_[index],
+                                   states_[index], value_of("initial_accumulator_value"));
+    states_[index] = {made.slots, made.step};  // In a later plan, this momentum is not the first.
+    return made;
+  }
+
   double value_of(const std::string& name) const {
     const auto found = options_.find(name);
     return found == options_.end() ? 0 : found->second;
@@ -152,7 +153,6 @@ class ScriptOptimizer : public torch::CustomClassHolder {
   Rule rule_{};
   NamedValues options_;
   std::vector<optimizer::ParameterState> states_;
-  std::unique_ptr<optimizer::Plan> plan_;
   at::Tensor grad_norm_;
 };
 

@@ -4,8 +4,8 @@
 #include <torch/optim/optimizer.h>
 
 #include "optimizer/clipping.h"
+#include "optimizer/host.h"
 #include "optimizer/libtorch_state.h"
-#include "optimizer/plan.h"
 
 namespace crosslane {
 
@@ -14,7 +14,10 @@ using optimizer::Outcome;
 using optimizer::ParameterState;
 using optimizer::StateFields;
 
-struct CapturedOptimizer::State {
+struct CapturedOptimizer::State final : optimizer::Host {
+  State(torch::optim::Optimizer& given, std::optional<double> max_norm)
+      : stock(given), max_grad_norm(max_norm) {}
+
   /// A parameter as the plan has it. The stock state counts steps in a plain integer.
   struct Known {
     at::Tensor param;
@@ -32,9 +35,6 @@ struct CapturedOptimizer::State {
 
   /// What has changed in the optimizer's own tables; null if nothing.
   const char* find_change() {
-    if (!plan) {
-      return "the first step";
-    }
     auto next = known.begin();
     for (size_t group = 0; group < stock.param_groups().size(); ++group) {
       for (const at::Tensor& param : stock.param_groups()[group].params()) {
@@ -59,7 +59,7 @@ struct CapturedOptimizer::State {
                : "the parameter groups changed";
   }
 
-  void capture(std::string why) {
+  std::unique_ptr<optimizer::Plan> capture(const std::string& why) override {
     std::vector<std::vector<at::Tensor>> groups;
     known.clear();
     for (const auto& group : stock.param_groups()) {
@@ -69,7 +69,7 @@ struct CapturedOptimizer::State {
       groups.push_back(group.params());
     }
     group_count = groups.size();
-    plan = std::make_unique<optimizer::Plan>(kind->rule, groups);
+    auto plan = std::make_unique<optimizer::Plan>(kind->rule, groups);
     for (size_t index = 0; index < known.size(); ++index) {
       Known& one = known[index];
       const StateFields fields = fields_of(one.param);
@@ -86,14 +86,15 @@ struct CapturedOptimizer::State {
       plan->set_state(index, one.state);
     }
     ++captures;
-    reason = std::move(why);
+    reason = why;
+    return plan;
   }
 
-  void make_state(size_t index) {
+  ParameterState make_state(size_t index, const optimizer::StepSettings& settings) override {
     Known& one = known[index];
     const auto& options = stock.param_groups()[one.group].options();
-    one.state = optimizer::completed_state(kind->rule, kind->options(options), one.param, one.state,
-                                           optimizer::initial_sum(options));
+    one.state = optimizer::completed_state(kind->rule, settings.groups[one.group].options,
+                                           one.param, one.state, optimizer::initial_sum(options));
     auto& stock_state = stock.state()[one.param.unsafeGetTensorImpl()];
     if (!stock_state) {
       stock_state = kind->new_state();
@@ -103,29 +104,16 @@ struct CapturedOptimizer::State {
       *fields.slots[slot] = one.state.slots[slot];
     }
     one.stock_steps = fields.step;
-    plan->set_state(index, one.state);
+    return one.state;
   }
 
   Outcome fast_step() {
     const at::NoGradGuard no_grad;
-    if (const char* change = find_change()) {
-      capture(change);
-    }
     optimizer::StepSettings settings{{}, max_grad_norm};
     for (const auto& group : stock.param_groups()) {
       settings.groups.push_back({kind->options(group.options())});
     }
-    Outcome outcome = plan->step(settings);
-    if (outcome.kind == Outcome::Kind::kStale) {
-      capture(outcome.reason);
-      outcome = plan->step(settings);
-    }
-    if (outcome.kind == Outcome::Kind::kNeedsState) {
-      for (const int64_t index : outcome.lacking) {
-        make_state(index);
-      }
-      outcome = plan->step(settings);
-    }
+    Outcome outcome = step_by_plan(settings, find_change());
     for (Known& one : known) {
       if (outcome.kind == Outcome::Kind::kDone && one.stock_steps != nullptr &&
           one.param.grad().defined()) {
@@ -163,18 +151,17 @@ struct CapturedOptimizer::State {
   torch::optim::Optimizer& stock;
   std::optional<double> max_grad_norm;
   const optimizer::LibtorchClass* kind = optimizer::LibtorchClass::of(stock);
-  std::unique_ptr<optimizer::Plan> plan{};
-  std::vector<Known> known{};
+  std::vector<Known> known;
   size_t group_count = 0;
-  at::Tensor grad_norm{};
+  at::Tensor grad_norm;
   int64_t captures = 0;
-  std::string reason{};
+  std::string reason;
   bool has_warned = false;
 };
 
 CapturedOptimizer::CapturedOptimizer(torch::optim::Optimizer& optimizer,
                                      std::optional<double> max_grad_norm)
-    : state_(std::make_unique<State>(State{optimizer, max_grad_norm})) {
+    : state_(std::make_unique<State>(optimizer, max_grad_norm)) {
   optimizer::check_max_grad_norm(max_grad_norm);
 }
 

@@ -205,19 +205,4 @@ Outcome Plan::step(const StepSettings& settings) {
   return done;
 }
 
-ParameterState completed_state(Rule rule, const Options& options, const at::Tensor& param,
-                               ParameterState state, double initial_sum) {
-  const auto in_use = slots_in_use(rule, options);
-  for (size_t slot = 0; slot < kStateSlots; ++slot) {
-    if (in_use[slot] && !state.slots[slot].defined()) {
-      state.slots[slot] = at::full_like(param, rule == Rule::kAdagrad ? initial_sum : 0);
-      state.first_momentum = rule == Rule::kSgd;
-    }
-  }
-  if (counts_steps(rule) && !state.step.defined()) {
-    state.step = at::zeros({}, param.options().dtype(param.is_cpu() ? at::kDouble : at::kFloat));
-  }
-  return state;
-}
-
 }  // namespace crosslane::optimizer

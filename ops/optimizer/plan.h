@@ -55,8 +55,4 @@ class Plan {
   std::mutex mutex_;
 };
 
-/// What a parameter's state starts as, keeping any that it has.
-ParameterState completed_state(Rule rule, const Options& options, const at::Tensor& param,
-                               ParameterState state, double initial_sum);
-
 }  // namespace crosslane::optimizer

@@ -107,6 +107,21 @@ TEST(CapturedOptimizer, CapturesAgainAfterEachChange) {
   EXPECT_EQ(twins.captured.captures(), 5);
 }
 
+TEST(CapturedOptimizer, DoesNotKeepTheOldPlanAfterARefusedCapture) {
+  Twins<optim::SGD> twins(optim::SGDOptions(0.1));
+  EXPECT_TRUE(twins.agree_after(1));
+
+  const Tensor added = at::ones({4}, at::kDouble);
+  twins.params.push_back(added);
+  twins.expected.push_back(added.clone());
+  twins.ours.param_groups()[0].params().push_back(added);
+  twins.stock.param_groups()[0].params().push_back(twins.expected.back());
+  added.storage().set_nbytes(sizeof(double));
+  EXPECT_TRUE(refuses([&] { twins.captured.step(); }, "resize the storage back"));
+  added.storage().set_nbytes(added.nbytes());
+  EXPECT_TRUE(twins.agree_after(2));
+}
+
 /// Not exactly SGD, and so without a fast path.
 struct DerivedSgd : optim::SGD {
   using SGD::SGD;
