@@ -1,9 +1,19 @@
 #include "graph/interpreter.h"
+#include <ATen/core/functional.h>
 
 namespace crosslane::graph {
 namespace {
 
 using Kind = Operand::Kind;
+
+std::string shape_text(const Shape& shape) {
+  return "[" +
+         c10::Join(", ", c10::fmap(shape,
+                                   [](const std::optional<int64_t>& size) {
+                                     return size ? std::to_string(*size) : std::string("?");
+                                   })) +
+         "]";
+}
 
 class Frame {
  public:
@@ -114,6 +124,30 @@ class Frame {
 };
 
 }  // namespace
+
+void check_inputs(const Program& program, at::TensorList xs, at::TensorList args) {
+  TORCH_CHECK_VALUE(
+      xs.size() == program.slice_count && xs.size() + args.size() == program.inputs.size(),
+      "crosslane.map: the body takes ", program.slice_count, " tensors in xs and ",
+      program.inputs.size() - program.slice_count, " in args, but got ", xs.size(), " and ",
+      args.size());
+  for (size_t index = 0; index < program.inputs.size(); ++index) {
+    const bool mapped = index < xs.size();
+    const size_t position = mapped ? index : index - xs.size();
+    const at::Tensor& input = mapped ? xs[position] : args[position];
+    TORCH_CHECK_TYPE(input.defined(), "crosslane.map: ", mapped ? "xs[" : "args[", position,
+                     "] is not a tensor");
+    const auto sizes = input.sym_sizes().slice(mapped && input.dim() > 0 ? 1 : 0);
+    const Shape& traced = program.inputs[index];
+    const auto fits = [](const c10::SymInt& size, const std::optional<int64_t>& fixed) {
+      return !fixed || size == *fixed;
+    };
+    TORCH_CHECK_VALUE(std::ranges::equal(sizes, traced, fits),
+                      "crosslane.map: ", mapped ? "a slice of xs[" : "args[", position,
+                      "] has shape ", sizes, " but the body was traced for ", shape_text(traced),
+                      "; trace it again with this shape");
+  }
+}
 
 std::vector<at::Tensor> interpret(const Program& program, at::TensorList slices,
                                   at::TensorList args, NestedMap nested_map) {

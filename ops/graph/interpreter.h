@@ -9,6 +9,9 @@ using NestedMap = std::vector<at::Tensor> (*)(const std::shared_ptr<const Progra
                                               at::TensorList xs, at::TensorList args,
                                               std::optional<int64_t> chunk_size);
 
+/// Throws unless these are inputs that the program was recorded for.
+void check_inputs(const Program& program, at::TensorList xs, at::TensorList args);
+
 /// Runs the program on one slice, through the dispatcher, in whatever modes are active.
 std::vector<at::Tensor> interpret(const Program& program, at::TensorList slices,
                                   at::TensorList args, NestedMap nested_map);

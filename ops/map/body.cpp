@@ -1,39 +1,6 @@
 #include "map/body.h"
 
-#include <c10/util/ScopeExit.h>
-
-#include "core/dispatch.h"
-#include "graph/interpreter.h"
-#include "map/engine.h"
-#include "map/plan.h"
-#include "map/trace.h"
-
 namespace crosslane::mapping {
-namespace {
-
-thread_local bool choosing_chunks = false;
-
-/// A replay draws the same numbers only if its nested maps cut the same chunks in both passes.
-std::optional<int64_t> steady_chunk_size(const std::shared_ptr<const graph::Program>& program,
-                                         at::TensorList xs, at::TensorList args) {
-  if (!program->draws_random_numbers || choosing_chunks || is_traced()) {
-    return std::nullopt;
-  }
-  choosing_chunks = true;
-  const auto done = c10::make_scope_exit([] { choosing_chunks = false; });
-  const c10::SymInt slices = count_slices(ProgramBody(program, {}), xs, std::nullopt);
-  const Plan plan = steady_plan(program, xs, args);
-  return plan.chunk_size(slices, xs[0].device(), std::nullopt).max(1).expect_int();
-}
-
-Tensors run_nested(const std::shared_ptr<const graph::Program>& program, at::TensorList xs,
-                   at::TensorList args, std::optional<int64_t> chunk_size) {
-  check_inputs(*program, xs, args);
-  ProgramBody body(program, args);
-  return run_map(body, xs, chunk_size ? chunk_size : steady_chunk_size(program, xs, args));
-}
-
-}  // namespace
 
 std::optional<std::string> Body::recoverable(const std::exception& error) const {
   // Python still holds such an error as pending, as when a checkpoint's hook ends a recompute.
@@ -45,10 +12,6 @@ std::optional<std::string> Body::recoverable(const std::exception& error) const 
   const auto* ours = dynamic_cast<const c10::Error*>(&error);
   const std::string message = ours != nullptr ? ours->what_without_backtrace() : error.what();
   return message.substr(0, message.find('\n'));
-}
-
-Tensors ProgramBody::run(at::TensorList slices) {
-  return graph::interpret(*program_, slices, args_, &run_nested);
 }
 
 c10::SymInt count_slices(const Body& body, at::TensorList xs, std::optional<int64_t> chunk_size) {

@@ -30,19 +30,6 @@ class Body {
   virtual std::optional<std::string> recoverable(const std::exception& error) const;
 };
 
-class ProgramBody final : public Body {
- public:
-  ProgramBody(std::shared_ptr<const graph::Program> program, at::TensorList args)
-      : program_(std::move(program)), args_(args.vec()) {}
-
-  Tensors run(at::TensorList slices) override;
-  size_t identity() const override { return std::hash<const void*>()(program_.get()); }
-
- private:
-  std::shared_ptr<const graph::Program> program_;
-  Tensors args_;
-};
-
 /// The number of slices. Throws unless each of `xs` has that many and `chunk_size` is positive.
 c10::SymInt count_slices(const Body& body, at::TensorList xs, std::optional<int64_t> chunk_size);
 

@@ -8,6 +8,7 @@
 #include "graph/interpreter.h"
 #include "graph/text.h"
 #include "map/engine.h"
+#include "map/program_body.h"
 #include "map/runs.h"
 #include "map/stored_call.h"
 #include "map/trace.h"
@@ -22,8 +23,6 @@ using mapping::Seed;
 using mapping::StoredCall;
 using mapping::Tensors;
 using torch::autograd::AutogradContext;
-
-Map call_map;
 
 Seed seed_for(const graph::Program& program, const Seed& given) {
   if (has_seed(given) || !program.draws_random_numbers) {
@@ -55,30 +54,15 @@ Tensors empty_stacks(at::TensorList outputs, const c10::SymInt& slices) {
   });
 }
 
-/// Runs its nested maps on one slice too. Planning them would put guards on their sizes, and take
-/// twice as long with each level.
-class ShapeBody final : public mapping::Body {
- public:
-  ShapeBody(std::shared_ptr<const graph::Program> program, Tensors args)
-      : program_(std::move(program)), args_(std::move(args)) {}
-
-  Tensors run(at::TensorList slices) override {
-    return graph::interpret(*program_, slices, args_, &nested);
-  }
-  size_t identity() const override { return 0; }
-
- private:
-  static Tensors nested(const std::shared_ptr<const graph::Program>& program, at::TensorList xs,
-                        at::TensorList args, std::optional<int64_t> chunk_size) {
-    ShapeBody inner(program, args.vec());
-    const c10::SymInt slices = mapping::count_slices(inner, xs, chunk_size);
-    mapping::check_inputs(*program, xs, args);
-    return empty_stacks(inner.run(mapping::example_slices(xs)), slices);
-  }
-
-  std::shared_ptr<const graph::Program> program_;
-  Tensors args_;
-};
+/// Runs a nested map on one slice. Planning it would put guards on its sizes, and take twice as
+/// long with each level.
+Tensors nested_shapes(const std::shared_ptr<const graph::Program>& program, at::TensorList xs,
+                      at::TensorList args, std::optional<int64_t> chunk_size) {
+  ProgramBody inner(program, args, &nested_shapes);
+  const c10::SymInt slices = mapping::count_slices(inner, xs, chunk_size);
+  graph::check_inputs(*program, xs, args);
+  return empty_stacks(inner.run(mapping::example_slices(xs)), slices);
+}
 
 /// The map as one node of a traced graph, and its backward as another.
 struct StoredMap : torch::autograd::Function<StoredMap> {
@@ -128,13 +112,13 @@ struct StoredMap : torch::autograd::Function<StoredMap> {
   }
 };
 
+}  // namespace
+
 Tensors call_map(std::string_view body, at::TensorList xs, at::TensorList args,
                  std::optional<int64_t> chunk_size, const Seed& seed) {
   static const auto op = find_op<Map>("crosslane::map");
   return op.call(body, xs, args, chunk_size, seed);
 }
-
-}  // namespace
 
 Tensors map(std::string_view body, at::TensorList xs, at::TensorList args,
             std::optional<int64_t> chunk_size, const Seed& seed) {
@@ -156,7 +140,7 @@ Tensors map_shape(std::string_view body, at::TensorList xs, at::TensorList args,
   const at::NoGradGuard no_grad;
   const StoredCall call(body, xs, args, chunk_size);
   const mapping::Observer::Enclosing unobserved;
-  ShapeBody shapes(call.program, call.stand_in_args());
+  ProgramBody shapes(call.program, call.stand_in_args(), &nested_shapes);
   return empty_stacks(mapping::Observer(shapes, {}).run(mapping::example_slices(xs)), call.slices);
 }
 

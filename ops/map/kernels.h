@@ -24,7 +24,8 @@ using MapBackward = std::vector<at::Tensor>(std::string_view body, at::TensorLis
 
 Map map, map_shape, map_inline, map_autocast, map_autograd;
 MapBackward map_backward, map_backward_shape, map_backward_autograd;
-/// Calls the backward op through the dispatcher.
+/// These call the ops through the dispatcher.
+Map call_map;
 MapBackward call_map_backward;
 
 /// Readies a call for a graph: refuses what would fail, and gives a random body its seed.

@@ -1,6 +1,5 @@
 #include <crosslane/map.h>
 
-#include "core/dispatch.h"
 #include "map/engine.h"
 #include "map/kernels.h"
 #include "map/trace.h"
@@ -61,8 +60,7 @@ at::Tensor map(const std::function<at::Tensor(const at::Tensor&)>& body, const a
 
 Tensors map(const std::string& body, at::TensorList xs, at::TensorList args,
             std::optional<int64_t> chunk_size) {
-  static const auto op = find_op<kernels::Map>("crosslane::map");
-  return op.call(body, xs, args, chunk_size, std::nullopt);
+  return kernels::call_map(body, xs, args, chunk_size, std::nullopt);
 }
 
 MapExplanation explain_map(const MapBody& body, at::TensorList xs, at::TensorList args,

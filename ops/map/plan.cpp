@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "core/random_scope.h"
+#include "map/program_body.h"
 #include "map/runs.h"
 
 namespace crosslane::mapping {

@@ -8,6 +8,7 @@
 #include "core/random_scope.h"
 #include "core/views.h"
 #include "input_buffer/slot.h"
+#include "map/program_body.h"
 #include "map/runs.h"
 
 namespace crosslane::mapping {

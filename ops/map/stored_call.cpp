@@ -4,8 +4,8 @@
 
 #include "core/dispatch.h"
 #include "graph/text.h"
+#include "map/program_body.h"
 #include "map/runs.h"
-#include "map/trace.h"
 
 namespace crosslane::mapping {
 
@@ -16,7 +16,7 @@ StoredCall::StoredCall(std::string_view text, at::TensorList mapped, at::TensorL
       xs(mapped.vec()),
       args(shared.vec()),
       chunk_size(chunk) {
-  check_inputs(*program, xs, args);
+  graph::check_inputs(*program, xs, args);
 }
 
 void StoredCall::make_contiguous() {

@@ -39,15 +39,6 @@ bool has_pending_write(const at::Tensor& tensor) {
          !functionalization::unsafeGetFunctionalWrapper(tensor)->is_up_to_date();
 }
 
-std::string text_of(const graph::Shape& shape) {
-  return "[" +
-         c10::Join(", ", c10::fmap(shape,
-                                   [](const std::optional<int64_t>& size) {
-                                     return size ? std::to_string(*size) : std::string("?");
-                                   })) +
-         "]";
-}
-
 }  // namespace
 
 Traced trace(Body& body, at::TensorList inputs, size_t slice_count) {
@@ -95,30 +86,6 @@ Tensors example_slices(at::TensorList xs) {
                           xs[0].sym_size(0).maybe_as_int() > 0;
   return c10::fmap(has_values ? xs.vec() : zero_slices(xs, 1),
                    [](const at::Tensor& x) { return x.select(0, 0); });
-}
-
-void check_inputs(const graph::Program& program, at::TensorList xs, at::TensorList args) {
-  TORCH_CHECK_VALUE(
-      xs.size() == program.slice_count && xs.size() + args.size() == program.inputs.size(),
-      "crosslane.map: the body takes ", program.slice_count, " tensors in xs and ",
-      program.inputs.size() - program.slice_count, " in args, but got ", xs.size(), " and ",
-      args.size());
-  for (size_t index = 0; index < program.inputs.size(); ++index) {
-    const bool mapped = index < xs.size();
-    const size_t position = mapped ? index : index - xs.size();
-    const at::Tensor& input = mapped ? xs[position] : args[position];
-    TORCH_CHECK_TYPE(input.defined(), "crosslane.map: ", mapped ? "xs[" : "args[", position,
-                     "] is not a tensor");
-    const auto sizes = input.sym_sizes().slice(mapped && input.dim() > 0 ? 1 : 0);
-    const graph::Shape& traced = program.inputs[index];
-    const auto fits = [](const c10::SymInt& size, const std::optional<int64_t>& fixed) {
-      return !fixed || size == *fixed;
-    };
-    TORCH_CHECK_VALUE(std::ranges::equal(sizes, traced, fits),
-                      "crosslane.map: ", mapped ? "a slice of xs[" : "args[", position,
-                      "] has shape ", sizes, " but the body was traced for ", text_of(traced),
-                      "; trace it again with this shape");
-  }
 }
 
 }  // namespace crosslane::mapping

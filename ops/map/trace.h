@@ -20,7 +20,4 @@ std::string trace_closed(Body& body, at::TensorList inputs, size_t slice_count);
 /// A slice of each of `xs` to trace with: the first, or zeros where that cannot be had.
 Tensors example_slices(at::TensorList xs);
 
-/// Throws unless these are inputs that the program was recorded for.
-void check_inputs(const graph::Program& program, at::TensorList xs, at::TensorList args);
-
 }  // namespace crosslane::mapping
