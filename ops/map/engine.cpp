@@ -6,6 +6,7 @@
 #include "core/dependency.h"
 #include "core/dispatch.h"
 #include "core/random_scope.h"
+#include "map/plan_cache.h"
 #include "map/replay.h"
 #include "map/runs.h"
 #include "map/trace.h"

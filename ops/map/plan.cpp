@@ -4,9 +4,6 @@
 #include <ATen/Parallel.h>
 #include <ATen/SavedTensorHooks.h>
 #include <c10/util/ScopeExit.h>
-#include <c10/util/hash.h>
-
-#include <mutex>
 
 #include "core/random_scope.h"
 #include "map/program_body.h"
@@ -20,27 +17,6 @@ constexpr int64_t kChunkBytesPerThread = int64_t{4} << 20;
 constexpr int64_t kChunkBytesOnAccelerator = int64_t{256} << 20;
 /// Chunks cost a second forward pass, which a job of a few of them does not win back.
 constexpr int64_t kChunksWorthSplitting = 4;
-constexpr size_t kMaxCachedPlans = 1024;
-
-struct PlanCache {
-  static PlanCache& get() {
-    static PlanCache cache;
-    return cache;
-  }
-
-  std::mutex mutex;
-  std::unordered_map<size_t, std::shared_ptr<const Plan>> plans;
-};
-
-size_t cache_key(const Body& body, at::TensorList xs) {
-  size_t key = body.identity();
-  for (const at::Tensor& x : xs) {
-    for (const c10::SymInt& size : x.sym_sizes().slice(1)) {
-      key = c10::hash_combine(key, size.maybe_as_int().value_or(-1));
-    }
-  }
-  return key;
-}
 
 Probe try_vmap(Body& body, at::TensorList first_slices, bool slice_temporaries) {
   const functorch::VmapLayer layer(1);
@@ -133,29 +109,6 @@ Plan steady_plan(const std::shared_ptr<const graph::Program>& program, at::Tenso
   const auto detached = [](const at::Tensor& tensor) { return tensor.detach(); };
   ProgramBody body(program, c10::fmap(args, detached));
   return probe(body, c10::fmap(xs, detached)).plan;
-}
-
-std::shared_ptr<const Plan> cached_plan(const Body& body, at::TensorList xs) {
-  const size_t key = cache_key(body, xs);
-  PlanCache& cache = PlanCache::get();
-  const std::scoped_lock lock(cache.mutex);
-  const auto found = cache.plans.find(key);
-  return found == cache.plans.end() ? nullptr : found->second;
-}
-
-void cache_plan(const Body& body, at::TensorList xs, std::shared_ptr<const Plan> plan) {
-  // A symbol would keep its tracer alive, and means nothing outside it.
-  if (plan &&
-      (plan->measures.slice_bytes.is_heap_allocated() || plan->shared_bytes.is_heap_allocated())) {
-    return;
-  }
-  const size_t key = cache_key(body, xs);
-  PlanCache& cache = PlanCache::get();
-  const std::scoped_lock lock(cache.mutex);
-  if (cache.plans.size() >= kMaxCachedPlans) {
-    cache.plans.clear();
-  }
-  cache.plans[key] = std::move(plan);
 }
 
 }  // namespace crosslane::mapping

@@ -42,8 +42,4 @@ Probe probe(Body& body, at::TensorList xs);
 Plan steady_plan(const std::shared_ptr<const graph::Program>& program, at::TensorList xs,
                  at::TensorList args);
 
-/// Only plans are cached, never results. The observer checks a plan's trail as the body runs.
-std::shared_ptr<const Plan> cached_plan(const Body& body, at::TensorList xs);
-void cache_plan(const Body& body, at::TensorList xs, std::shared_ptr<const Plan> plan);
-
 }  // namespace crosslane::mapping

@@ -52,17 +52,6 @@ Checkpoint checkpoint_named(const std::string& name) {
 
 }  // namespace
 
-std::exception_ptr Model::annotate(const std::exception_ptr& error, const std::string& note) {
-  try {
-    std::rethrow_exception(error);
-  } catch (c10::Error& ours) {
-    ours.add_context(note);
-    return error;
-  } catch (...) {
-    return error;  // Its type matters more than a note that it has no room for.
-  }
-}
-
 Runner::Runner(size_t stages, const std::optional<std::vector<Lane>>& devices,
                const std::string& schedule, const std::string& checkpoint)
     : stage_lanes_(choose_lanes(stages, devices)),

@@ -1,7 +1,5 @@
 #include "pipeline/traffic.h"
 
-#include "core/lane.h"
-#include "core/transfer.h"
 #include "input_buffer/slot.h"
 
 namespace crosslane::pipeline {
@@ -22,39 +20,6 @@ Wiring::Wiring(const std::vector<Channel>& all, size_t stages)
       previous = reader;
     }
   }
-}
-
-at::Tensor Parcel::deliver(c10::Stream target) const {
-  if (!tensor.defined() || tensor.is_meta()) {
-    return tensor;
-  }
-  const c10::Stream sender =
-      tensor.device() == target.device() ? target : copy_stream(tensor.device(), target.device());
-  if (ready) {
-    ready->hand_over(tensor, sender);
-  }
-  return transfer(tensor, sender, target);
-}
-
-std::vector<Parcel> post(const Tensors& tensors, bool pinned) {
-  std::vector<Parcel> parcels;
-  parcels.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) {
-    std::shared_ptr<StreamMark> ready;
-    if (tensor.defined() && has_streams(tensor.device())) {
-      const auto neighbour = std::ranges::find_if(parcels, [&](const Parcel& parcel) {
-        return parcel.ready && parcel.tensor.device() == tensor.device();
-      });
-      ready = neighbour != parcels.end()
-                  ? neighbour->ready
-                  : std::make_shared<StreamMark>(current_stream(tensor.device()));
-      if (pinned) {
-        ready->pin();
-      }
-    }
-    parcels.push_back({tensor, std::move(ready)});
-  }
-  return parcels;
 }
 
 std::vector<Traffic::Crossing*> Traffic::crossings(const std::vector<size_t>& channels) {

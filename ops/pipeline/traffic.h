@@ -2,8 +2,8 @@
 
 #include <crosslane/portal.h>
 
-#include "core/streams.h"
 #include "pipeline/model.h"
+#include "pipeline/parcel.h"
 #include "pipeline/segment.h"
 
 namespace crosslane::pipeline {
@@ -17,18 +17,6 @@ struct Wiring {
   std::vector<std::vector<size_t>> reads;
   std::vector<std::vector<size_t>> writes;
 };
-
-/// A tensor, and the point on its stream after which it is ready. The receiver moves it, so that
-/// the sender's stream never waits for a copy.
-struct Parcel {
-  at::Tensor tensor;
-  std::shared_ptr<StreamMark> ready;
-
-  at::Tensor deliver(c10::Stream target) const;
-};
-
-/// Marks the current streams for parcels. With `pinned` off, all work shares one stream.
-std::vector<Parcel> post(const Tensors& tensors, bool pinned);
 
 /// One micro-batch's values on their way between stages, and their gradients on the way back.
 class Traffic {

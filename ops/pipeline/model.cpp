@@ -1,0 +1,16 @@
+#include "pipeline/model.h"
+
+namespace crosslane::pipeline {
+
+std::exception_ptr Model::annotate(const std::exception_ptr& error, const std::string& note) {
+  try {
+    std::rethrow_exception(error);
+  } catch (c10::Error& ours) {
+    ours.add_context(note);
+    return error;
+  } catch (...) {
+    return error;  // Its type matters more than a note that it has no room for.
+  }
+}
+
+}  // namespace crosslane::pipeline
