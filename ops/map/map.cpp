@@ -13,7 +13,13 @@ class LambdaBody final : public mapping::Body {
  public:
   /// The inputs of `run` after the first `slice_count` replace `args`, as they do in tracing.
   LambdaBody(const MapBody& function, size_t slice_count, at::TensorList args)
-      : function_(function), slice_count_(slice_count), args_(args) {}
+      : function_(function),
+        slice_count_(slice_count),
+        args_(args),
+        type_(&function.target_type()) {}
+
+  /// For a function that only wraps the user's, and so has the same type for all of them.
+  void identify_by(const std::type_info& type) { type_ = &type; }
 
   Tensors run(at::TensorList inputs) override {
     Tensors outputs = function_(inputs.slice(0, slice_count_),
@@ -27,7 +33,7 @@ class LambdaBody final : public mapping::Body {
     return outputs;
   }
 
-  size_t identity() const override { return function_.target_type().hash_code(); }
+  size_t identity() const override { return type_->hash_code(); }
 
   Tensors with_undefined(const Tensors& outputs) const {
     auto next = outputs.begin();
@@ -39,6 +45,7 @@ class LambdaBody final : public mapping::Body {
   const MapBody& function_;
   size_t slice_count_;
   at::TensorList args_;
+  const std::type_info* type_;
   std::optional<std::vector<bool>> defined_;
 };
 
@@ -55,7 +62,9 @@ at::Tensor map(const std::function<at::Tensor(const at::Tensor&)>& body, const a
   const MapBody of_lists = [&](at::TensorList slices, at::TensorList /*args*/) {
     return Tensors{body(slices[0])};
   };
-  return map(of_lists, xs, {}, chunk_size)[0];
+  LambdaBody lambda(of_lists, 1, {});
+  lambda.identify_by(body.target_type());
+  return lambda.with_undefined(mapping::run_map(lambda, xs, chunk_size))[0];
 }
 
 Tensors map(const std::string& body, at::TensorList xs, at::TensorList args,

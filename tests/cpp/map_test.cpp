@@ -108,6 +108,29 @@ TEST_P(Map, NamesTheInputWhoseLengthDiffers) {
                       "xs[1] has 3 slices but xs[0] has 5"));
 }
 
+TEST(MapPlans, AreKeptForEachLambda) {
+  const Tensor xs = at::ones({5, 3});
+  int runs = 0;
+  const auto map_both = [&] {
+    map(
+        [&](const Tensor& x) {
+          ++runs;
+          return x.sin();
+        },
+        xs);
+    map(
+        [&](const Tensor& x) {
+          ++runs;
+          return x.cos();
+        },
+        xs);
+  };
+  map_both();
+  runs = 0;
+  map_both();
+  EXPECT_EQ(runs, 2);
+}
+
 TEST(ExplainMap, SaysWhetherABodyIsVectorised) {
   const Tensor xs = at::ones({5, 3});
   const MapExplanation chunked = explain_map(layer, xs, at::ones({3, 3}), 2);
