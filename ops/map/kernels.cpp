@@ -5,6 +5,7 @@
 
 #include "core/dispatch.h"
 #include "core/random_scope.h"
+#include "graph/constants.h"
 #include "graph/interpreter.h"
 #include "graph/text.h"
 #include "map/engine.h"
@@ -29,6 +30,15 @@ Seed seed_for(const graph::Program& program, const Seed& given) {
     return given;
   }
   return at::randint(std::numeric_limits<int32_t>::max(), {}, at::kLong);
+}
+
+/// Under a transform, which may have wrapped the seed and made it one for each slice.
+uint64_t first_value_of(const at::Tensor& seed) {
+  const auto outside = graph::outside_all_modes();
+  const at::Tensor& plain = functorch::unwrapped(seed);
+  TORCH_CHECK_VALUE(plain.numel() > 0 && !plain.is_meta(),
+                    "crosslane.map: seed holds no value; pass one integer, or None");
+  return plain.flatten()[0].item<int64_t>();
 }
 
 /// Export keeps a map whole, where a compiler gains by seeing into it. Only Python can tell which
@@ -150,7 +160,7 @@ Tensors map_inline(std::string_view body, at::TensorList xs, at::TensorList args
   call.make_contiguous();
   std::optional<RandomScope> numbers;
   if (has_seed(seed) && !is_traced()) {
-    numbers.emplace(functorch::unwrapped(*seed).const_data_ptr<int64_t>()[0]);
+    numbers.emplace(first_value_of(*seed));
   }
   ProgramBody program(call.program, call.args);
   return mapping::run_map(program, call.xs, chunk_size);
