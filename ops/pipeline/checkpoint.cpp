@@ -21,9 +21,7 @@ Tensors checkpoint(TensorFunction function, at::TensorList inputs, const NamedTe
     RandomScope::draw_seed();
   }
 
-  pipeline::edge_list edges = c10::fmap(inputs, [](const at::Tensor& input) {
-    return input.defined() ? torch::autograd::impl::gradient_edge(input) : pipeline::Edge();
-  });
+  pipeline::edge_list edges = c10::fmap(inputs, pipeline::edge_to);
   edges.insert(edges.end(), sinks->edges().begin(), sinks->edges().end());
   const pipeline::LeafVersions leaves(sinks->edges());
   pipeline::attach_backward("crosslane.checkpoint", outputs.tensors, outputs.needs_grad,

@@ -91,6 +91,10 @@ void run_engine(const edge_list& roots, const Tensors& grads, bool keep_graph) {
 
 }  // namespace
 
+Edge edge_to(const at::Tensor& tensor) {
+  return tensor.defined() ? autograd::impl::gradient_edge(tensor) : Edge();
+}
+
 size_t first_occurrence(at::TensorList tensors, size_t index) {
   return std::ranges::find_if(tensors,
                               [&](const at::Tensor& one) { return one.is_same(tensors[index]); }) -
@@ -128,9 +132,7 @@ CutGraph::CutGraph(Tensors& inputs, const std::vector<bool>& needs_grad)
 }
 
 void CutGraph::close(const Tensors& outputs) {
-  roots_ = c10::fmap(outputs, [](const at::Tensor& output) {
-    return output.defined() ? autograd::impl::gradient_edge(output) : Edge();
-  });
+  roots_ = c10::fmap(outputs, edge_to);
   end_node_ = at::sequence_number::peek();
 }
 

@@ -19,6 +19,9 @@ using Tensors = std::vector<at::Tensor>;
 using torch::autograd::Edge;
 using torch::autograd::edge_list;
 
+/// Where a tensor's gradient goes; nowhere for an undefined one.
+Edge edge_to(const at::Tensor& tensor);
+
 /// The first index at which the tensor at `index` stands.
 size_t first_occurrence(at::TensorList tensors, size_t index);
 

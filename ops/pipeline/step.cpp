@@ -81,8 +81,7 @@ Step::Step(std::shared_ptr<Runner> runner, std::shared_ptr<Model> model,
   }
   for (const Tensors& parameters : model_->parameters) {
     for (const at::Tensor& parameter : parameters) {
-      accumulators_.push_back(needs_graph_ ? torch::autograd::impl::gradient_edge(parameter)
-                                           : Edge());
+      accumulators_.push_back(needs_graph_ ? edge_to(parameter) : Edge());
     }
   }
   traffic_.reserve(inputs.size());
@@ -92,8 +91,7 @@ Step::Step(std::shared_ptr<Runner> runner, std::shared_ptr<Model> model,
     TORCH_CHECK(!has_tangent(given), "crosslane.Pipeline: it does not support forward-mode AD; ",
                 "use the plain model there");
     for (const at::Tensor& input : given) {
-      input_edges_.push_back(input.defined() ? torch::autograd::impl::gradient_edge(input)
-                                             : Edge());
+      input_edges_.push_back(edge_to(input));
       inputs_.push_back(input);
     }
     traffic_.emplace_back(wiring_, several_streams_)
@@ -114,7 +112,8 @@ void Step::run(Passes passes, bool keep_graph) {
   for (const Lane& lane : lanes) {
     StreamMark(current_stream(lane.device())).block(lane.stream());
   }
-  Progress progress(traffic_.size(), lanes.size() <= std::thread::hardware_concurrency());
+  static const size_t cores = std::thread::hardware_concurrency();  // Asking is a system call.
+  Progress progress(traffic_.size(), lanes.size() <= cores);
   const auto guarded = [&](const auto& action) {
     try {
       action();

@@ -56,11 +56,15 @@ void Traffic::send(int64_t writer, const Detached& values, const std::vector<siz
   }
 
   const std::vector<Crossing*> outputs = crossings(channels);
+  std::vector<Crossing*> inputs;
   std::unordered_multimap<const void*, Crossing*> by_memory;
   for (size_t index = 0; index < outputs.size(); ++index) {
     Crossing& output = *outputs[index];
     if (const auto aliased = writer == Channel::kCaller ? std::nullopt : aliased_inputs[index]) {
-      const Crossing& input = *crossings(wiring_->reads[writer + 1])[*aliased];
+      if (inputs.empty()) {
+        inputs = crossings(wiring_->reads[writer + 1]);
+      }
+      const Crossing& input = *inputs[*aliased];
       output.aliased_until = std::max(input.aliased_until, input.origin_read_until);
     }
     if (outputs.size() > 1 && tensors[index].defined() && tensors[index].has_storage()) {
