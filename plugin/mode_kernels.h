@@ -93,24 +93,16 @@ class Kernels {
   template <Prepare kPrepare, auto kShape>
   Kernels& proxy_and_shape() {
     on<kShape>(c10::DispatchKey::Meta);
-    library_.impl(
-        name_, torch::dispatch(
-                   c10::DispatchKey::Python,
-                   torch::CppFunction::makeFromBoxedFunction<&python_kernel<kPrepare, kShape>>()));
-    return *this;
+    return boxed<&python_kernel<kPrepare, kShape>>(c10::DispatchKey::Python);
   }
 
   template <auto kInline>
   Kernels& transforms() {
-    library_.impl(
-        name_,
-        torch::dispatch(c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
-                        torch::CppFunction::makeFromBoxedFunction<&transform_kernel<kInline>>()));
-    return *this;
+    return boxed<&transform_kernel<kInline>>(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
   }
 
  private:
-  template <c10::KernelFunction::BoxedKernelFunction* kKernel>
+  template <auto kKernel>
   Kernels& boxed(c10::DispatchKey key) {
     library_.impl(name_,
                   torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<kKernel>()));
