@@ -201,7 +201,7 @@ at::Tensor CapturedOptimizer::grad_norm() const {
 int64_t CapturedOptimizer::captures() const {
   return state().captures;
 }
-const std::string& CapturedOptimizer::last_reason() const {
+std::string CapturedOptimizer::last_reason() const {
   return state().reason;
 }
 

@@ -18,7 +18,8 @@ namespace crosslane {
 /// outlive this. SGD, Adam, AdamW, RMSprop and Adagrad have one; others take their own step.
 class CROSSLANE_API CapturedOptimizer {
  public:
-  CapturedOptimizer(torch::optim::Optimizer& optimizer, std::optional<double> max_grad_norm);
+  explicit CapturedOptimizer(torch::optim::Optimizer& optimizer,
+                             std::optional<double> max_grad_norm = std::nullopt);
   CapturedOptimizer(CapturedOptimizer&&) noexcept;
   CapturedOptimizer& operator=(CapturedOptimizer&&) noexcept;
   ~CapturedOptimizer();
@@ -30,7 +31,7 @@ class CROSSLANE_API CapturedOptimizer {
   at::Tensor grad_norm() const;
   /// How often the plan was made, and why the last time.
   int64_t captures() const;
-  const std::string& last_reason() const;
+  std::string last_reason() const;
 
  private:
   struct State;
@@ -42,7 +43,7 @@ class CROSSLANE_API CapturedOptimizer {
 /// With `max_grad_norm`, each step clips the gradients by their global norm.
 [[nodiscard]] inline CapturedOptimizer capture_optimizer(
     torch::optim::Optimizer& optimizer, std::optional<double> max_grad_norm = std::nullopt) {
-  return {optimizer, max_grad_norm};
+  return CapturedOptimizer(optimizer, max_grad_norm);
 }
 
 }  // namespace crosslane

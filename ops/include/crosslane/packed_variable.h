@@ -37,7 +37,7 @@ class CROSSLANE_API PackedVariable {
   at::Tensor value() const;
 
   /// A view that is pinned to one component.
-  PackedVariable on_device(const Lane& lane) const;
+  [[nodiscard]] PackedVariable on_device(const Lane& lane) const;
   /// The lane of `value()`.
   const Lane& device() const;
   at::Tensor var() const { return value(); }

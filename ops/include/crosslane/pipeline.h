@@ -46,8 +46,9 @@ class CROSSLANE_API Stage {
   /// A TorchScript module that takes tensors, and returns one or a tuple of them.
   Stage(const torch::jit::Module& module);
 
-  Stage stashes(std::vector<std::string> names) const;
-  Stage pops(std::vector<std::string> names) const;
+  /// These return a changed copy, and leave this stage as it is.
+  [[nodiscard]] Stage stashes(std::vector<std::string> names) const;
+  [[nodiscard]] Stage pops(std::vector<std::string> names) const;
 
  private:
   friend class Pipeline;
