@@ -27,7 +27,7 @@ void add(const BufferPtr& self, int64_t pos, MaybeTensor tensor, const LaneName&
 void register_input_buffer(torch::Library& m) {
   m.class_<InputBufferObject>("InputBuffer")
       .def(torch::init<int64_t>())
-      .def_static("from_tensors",
+      .def_static("_from_tensors",
                   [](const std::vector<MaybeTensor>& tensors) {
                     return c10::make_intrusive<InputBufferObject>(c10::fmap(tensors, or_undefined));
                   })

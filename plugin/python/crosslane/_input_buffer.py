@@ -110,7 +110,7 @@ class InputBuffer:
             with _first_use:
                 if self._native is None:
                     self._check_in_use()
-                    self._native = classes.InputBuffer.from_tensors(self._slots)
+                    self._native = classes.InputBuffer._from_tensors(self._slots)
                     self._slots = []
         return self._native
 
