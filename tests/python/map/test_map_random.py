@@ -121,3 +121,10 @@ def test_backward_with_another_thread_count(nested):
         assert_replayed(xs, got)
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("seed", [torch.zeros(0).long(), torch.tensor(1, device="meta")])
+def test_a_transform_refuses_a_seed_with_no_value(seed):
+    text = cl.trace_body(DRAWS["like"], torch.ones(3))
+    with pytest.raises(ValueError, match="seed holds no value"):
+        torch.vmap(lambda xs: torch.ops.crosslane.map(text, [xs], [], None, seed))(leaf(2, 2, 3))
