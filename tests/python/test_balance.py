@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import crosslane as cl
-from crosslane import _balance
+from crosslane._pipeline import balance as _balance
 
 
 def by_time(partitions, module, sample, **options):

@@ -1,6 +1,5 @@
 """Train one model across several devices, or groups of CPU cores, from one process."""
 
-from crosslane._balance import balance_by_size, balance_by_time
 from crosslane._dependency import fork, join
 from crosslane._input_buffer import InputBuffer, accumulate, fan_out
 from crosslane._lane import Lane, copy, on_lane, wait
@@ -8,11 +7,12 @@ from crosslane._loader import cmake_prefix_path, library_path
 from crosslane._map import explain_map, map, trace_body
 from crosslane._optimizer import capture_optimizer, explain_optimizer
 from crosslane._packed import PackedVariable
+from crosslane._pipeline.balance import balance_by_size, balance_by_time
 from crosslane._pipeline.batches import NoChunk
 from crosslane._pipeline.call import is_checkpointing, is_recomputing
 from crosslane._pipeline.pipeline import Pipeline
+from crosslane._pipeline.skip import Namespace, pop, skippable, stash, verify_skippables
 from crosslane._portal import Portal
-from crosslane._skip import Namespace, pop, skippable, stash, verify_skippables
 
 __all__ = [
     "InputBuffer",

@@ -1,5 +1,9 @@
 """The loaded library, and the modes in which a call to it may find itself."""
 
+import sys
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
@@ -22,6 +26,16 @@ def is_recording() -> bool:
         or torch.jit.is_tracing()
         or get_proxy_mode() is not None
     )
+
+
+def eagerly(why: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function outside any graph that Dynamo is building. `why` is the break's message."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(msg=why)
+    # Dynamo may have passed over this frame, and would still compile the next.
+    if "torch._dynamo" in sys.modules:
+        function = torch.compiler.disable(function)
+    return function(*args)
 
 
 def _let_higher_order_ops_through(key_name: str) -> None:

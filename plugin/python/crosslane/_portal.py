@@ -1,6 +1,5 @@
 """A portal as Dynamo can trace it: the state is here, and the work is in the ops."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,8 +8,9 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
+from crosslane._dependency import KEEP_EDGE
 from crosslane._lane import Lane, LaneLike, name_of
-from crosslane._native import classes, ops
+from crosslane._native import classes, eagerly, ops
 
 _blue = ops.portal_blue.default
 _orange = ops.portal_orange.default
@@ -19,8 +19,10 @@ _copy = ops.portal_copy.default
 _eager_blue = _blue.op
 _eager_orange = _orange.op
 
-# Marks the phony of a blue that must run in backward. A compiled join would cut the edge to it.
-TAKES_MAIL = "_crosslane_takes_mail"
+_USES_MAILBOX = (
+    "crosslane.Portal: a gradient that waits in the portal (from put_grad, or for a blue that ran "
+    "without grad) cannot be compiled; allow graph breaks, or call blue() with grad enabled"
+)
 
 
 class Portal:
@@ -63,7 +65,7 @@ class Portal:
             self.check_tensor_life()
             ticket = self._current_ticket()
             if not self._blue_had_grad and is_grad_enabled():
-                read = partial(eagerly, self._read_for_recompute)
+                read = partial(eagerly, _USES_MAILBOX, self._read_for_recompute)
         tensor = None if ticket is None else read(ticket, phony)
         self._spend_life()
         return tensor
@@ -120,18 +122,18 @@ class Portal:
     @property
     def grad(self) -> Tensor | None:
         """The gradient that waits in the portal. The latest blue takes it in its backward."""
-        grad: Tensor | None = eagerly(_peek, self._mailbox)
+        grad: Tensor | None = eagerly(_USES_MAILBOX, _peek, self._mailbox)
         return grad
 
     def put_grad(self, grad: Tensor) -> None:
         """Add to the waiting gradient."""
         if not isinstance(grad, Tensor):
             raise TypeError(f"crosslane.Portal: put_grad needs a tensor, not {type(grad).__name__}")
-        eagerly(self._put_grad, grad)
+        eagerly(_USES_MAILBOX, self._put_grad, grad)
 
     def use_grad(self) -> Tensor:
         """Take the waiting gradient out. Raise RuntimeError if there is none."""
-        grad: Tensor = eagerly(_take, self._mailbox)
+        grad: Tensor = eagerly(_USES_MAILBOX, _take, self._mailbox)
         self._expects_mail = False
         return grad
 
@@ -149,7 +151,7 @@ class Portal:
             self._ticket, phony = _eager_blue(tensor) if box is None else _eager_blue(tensor, box)
             self._mailbox = phony
         elif with_grad and self._expects_mail:
-            phony = eagerly(self._hide, tensor)
+            phony = eagerly(_USES_MAILBOX, self._hide, tensor)
             return phony
         else:
             self._ticket, phony = _blue(tensor)
@@ -157,7 +159,7 @@ class Portal:
         self._blue_was_compiled, self._blue_had_grad = compiled, with_grad
         if with_grad and self._expects_mail:
             self._expects_mail = False
-            setattr(phony, TAKES_MAIL, True)
+            setattr(phony, KEEP_EDGE, True)  # This blue must run in backward, to take the mail.
         return phony
 
     def _current_ticket(self) -> Tensor | None:
@@ -210,20 +212,6 @@ def _peek(mailbox: Tensor | None) -> Any:
 
 def _take(mailbox: Tensor | None) -> Any:
     return classes.Portal._use_grad(mailbox)
-
-
-def eagerly(function: Callable[..., Any], *args: Any) -> Any:
-    """Call a function that uses the mailbox, outside any graph that Dynamo is building."""
-    if is_dynamo_compiling():
-        torch._dynamo.graph_break(
-            msg="crosslane.Portal: a gradient that waits in the portal (from put_grad, or for a "
-            "blue that ran without grad) cannot be compiled; allow graph breaks, or call blue() "
-            "with grad enabled"
-        )
-    # Dynamo may have passed over this frame, and would still compile the next.
-    if "torch._dynamo" in sys.modules:
-        function = torch.compiler.disable(function)
-    return function(*args)
 
 
 def _refuse_waiting_grad(mailbox: Tensor | None, _grad: Tensor | None) -> None:

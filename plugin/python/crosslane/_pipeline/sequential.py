@@ -9,8 +9,8 @@ from torch import nn
 
 from crosslane._lane import Lane
 from crosslane._pipeline.placement import Replicas
+from crosslane._pipeline.skip import Key, skippables_in, stashes_of_stage, verify_skippables
 from crosslane._pipeline.stages import CALLER, Channel, Cut
-from crosslane._skip import Key, skippables_in, stashes_of_stage, verify_skippables
 
 CallLayer = Callable[[nn.Module, Any], Any]
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from crosslane._pipeline.pipeline import Pipeline
-from crosslane._skip import check_skips
+from crosslane._pipeline.skip import check_skips
 
 
 class ChunkingPipeline(Pipeline):

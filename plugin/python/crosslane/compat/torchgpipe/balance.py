@@ -1,5 +1,5 @@
 """torchgpipe.balance."""
 
-from crosslane._balance import balance_by_size, balance_by_time
+from crosslane._pipeline.balance import balance_by_size, balance_by_time
 
 __all__ = ["balance_by_size", "balance_by_time"]

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from crosslane._skip import Namespace, check_skips, pop, skippable, stash
+from crosslane._pipeline.skip import Namespace, check_skips, pop, skippable, stash
 
 __all__ = ["Namespace", "pop", "skippable", "stash", "verify_skippables"]
 

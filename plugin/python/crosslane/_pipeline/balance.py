@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from crosslane._lane import Lane, LaneLike
 from crosslane._pipeline import batches
-from crosslane._skip import Key, skippables_in, stashes_of_stage, verify_skippables
+from crosslane._pipeline.skip import Key, skippables_in, stashes_of_stage, verify_skippables
 
 Costs = dict[Hashable, float]
 """What a layer needs. A stage pays once for an entry that several of its layers have."""
