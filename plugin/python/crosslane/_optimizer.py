@@ -1,13 +1,13 @@
 """Giving a stock optimizer a fast step, and changing nothing else about it."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.optim import Optimizer
 
+from crosslane._messages import warn
 from crosslane._native import classes
 from crosslane._optimizer_plan import Plan, bare_step, rule_of
 
@@ -46,10 +46,7 @@ class _Capture:
     def _stock_step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(
-                f"crosslane.capture_optimizer: taking the stock step, as {self.obstacle}",
-                stacklevel=2,
-            )
+            warn(f"crosslane.capture_optimizer: taking the stock step, as {self.obstacle}")
         if self.max_grad_norm is not None:
             if args and callable(args[0]):
                 args = (self._then_clip(args[0], optimizer), *args[1:])

@@ -174,7 +174,7 @@ def test_a_copy_runs_its_own_parameters(clone):
     pipe, plain = paired(Model(chain))
     x = torch.randn(4, 4)
     pipe(x)
-    assert clone(pipe._automatic_stages()).describe() is None
+    assert describe(clone(pipe)) is None
     assert_same_step(clone(pipe), plain, x)
     assert pipe.module.a.weight.grad is None
 

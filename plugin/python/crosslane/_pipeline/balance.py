@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from crosslane._lane import Lane, LaneLike
 from crosslane._pipeline import batches
 from crosslane._pipeline.skip import Key, skippables_in, stashes_of_stage, verify_skippables
+from crosslane._pipeline.trees import tensors_in
 
 Costs = dict[Hashable, float]
 """What a layer needs. A stage pays once for an entry that several of its layers have."""
@@ -151,10 +152,6 @@ class _Writable(torch.autograd.Function):
         return grad
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
 def _as_leaves(tree: Any, convert: Callable[[Tensor], Tensor] = Tensor.detach) -> Any:
     return pytree.tree_map_only(
         Tensor, lambda one: convert(one.detach()).requires_grad_(one.requires_grad), tree
@@ -205,8 +202,8 @@ def _seconds(layer: nn.Module, flow: _Flow, budget: float, device: torch.device)
         inputs = _as_leaves(flow.inputs(), Tensor.clone)
         synchronize(device)
         start = time.perf_counter()
-        outputs = [one for one in _tensors(_run(layer, inputs)) if one.requires_grad]
-        sources = [one for one in (*_tensors(inputs), *layer.parameters()) if one.requires_grad]
+        outputs = [one for one in tensors_in(_run(layer, inputs)) if one.requires_grad]
+        sources = [one for one in (*tensors_in(inputs), *layer.parameters()) if one.requires_grad]
         if outputs and sources:
             grads = [one.detach() for one in outputs]
             torch.autograd.grad(outputs, sources, grads, allow_unused=True)
@@ -240,7 +237,7 @@ def _bytes(layer: nn.Module, flow: _Flow, param_scale: float, device: torch.devi
 def _storages(tree: Any) -> Costs:
     """The bytes behind the tensors. Weak references hold no memory, and are never reused."""
     costs: Costs = {}
-    for tensor in _tensors(tree):
+    for tensor in tensors_in(tree):
         parts = [tensor]
         if tensor.is_sparse:
             parts = [tensor._indices(), tensor._values()]

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from crosslane._messages import add_note
 from crosslane._native import callbacks, classes
-from crosslane._pipeline.notes import add_note
 from crosslane._pipeline.stages import CALLER, Channel, Cut, state_of
-from crosslane._pipeline.trees import Rebuild, take_apart
+from crosslane._pipeline.trees import Rebuild, bytes_of, take_apart
 
 _CHECKPOINTING, _RECOMPUTING = 1, 2
 
@@ -47,9 +47,13 @@ def claim(tensor: Tensor) -> None:
 
 class Call:
     """Runs stages for the C++ runner. With a loss function, the caller also writes the target to
-    a last channel, and reads the loss in the place of the output."""
+    a last channel, and reads the loss in the place of the output.
 
-    def __init__(self, cut: Cut, loss_fn: LossFunction | None = None) -> None:
+    It notes in `sizes` the bytes that each stage writes to its channels in the first micro-batch.
+    """
+
+    def __init__(self, cut: Cut, loss_fn: LossFunction | None, sizes: dict[int, list[int]]) -> None:
+        self._sizes = sizes
         self._stages = cut.stages
         self._loss_fn = loss_fn
         self._output = len(cut.channels) - 1
@@ -172,6 +176,8 @@ class Call:
                 continue
             bundles.append([])
             self._skeletons.setdefault((channel, chunk), take_apart(value, bundles[-1]))
+        if chunk == 0 and writer != CALLER:
+            self._sizes[writer] = [bytes_of(bundle) for bundle in bundles]
         return bundles
 
     def _unpack(self, channel: int, chunk: int, tensors: list[Tensor]) -> Any:

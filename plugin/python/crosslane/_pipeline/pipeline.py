@@ -1,7 +1,5 @@
 """The pipeline as a module."""
 
-import inspect
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from crosslane._lane import Lane, LaneLike, name_of
+from crosslane._messages import warn
 from crosslane._native import classes
 from crosslane._pipeline import batch_norm, batches, placement, sequential, summary
 from crosslane._pipeline.call import Call, LossFunction
@@ -181,8 +180,7 @@ class Pipeline(ModelFront):
         return summary.of_sequential(self.module, cut, self._portal_sizes)
 
     def _call(self, cut: Cut, loss_fn: LossFunction | None) -> Call:
-        call = summary.MeasuredCall(cut, loss_fn)
-        call.sizes = self._portal_sizes
+        call = Call(cut, loss_fn, self._portal_sizes)
         if self._parallel is not None:
             call.gradients_ready = self._parallel.gradients_ready
         return call
@@ -235,10 +233,9 @@ class Pipeline(ModelFront):
         if norms and not self._has_warned:
             self._has_warned = True
             advice = "" if self.deferred_batch_norm else " deferred_batch_norm=True or"
-            warnings.warn(
+            warn(
                 f"crosslane.Pipeline: BatchNorm is normalising each of {chunks} micro-batches by "
-                f"itself, which differs from the whole batch; consider{advice} GroupNorm",
-                stacklevel=_level_of_user(),
+                f"itself, which differs from the whole batch; consider{advice} GroupNorm"
             )
         return batch_norm.deferred(norms, chunks) if self.deferred_batch_norm else nullcontext()
 
@@ -276,11 +273,3 @@ def _automatic_count(lanes: list[str] | None, split_at: list[str] | None) -> int
     if split_at is not None:
         return len(split_at) + 1
     return torch.accelerator.device_count() or 2
-
-
-def _level_of_user() -> int:
-    """The stack level, for a warning from the caller, of the first frame outside us and torch."""
-    level, frame = 0, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("crosslane", "torch"):
-        level, frame = level + 1, frame.f_back
-    return level

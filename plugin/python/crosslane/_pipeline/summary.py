@@ -1,13 +1,13 @@
 """What a pipeline's stages hold and what crosses between them, for people to read."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from crosslane._lane import Lane
-from crosslane._pipeline.call import Call
 from crosslane._pipeline.stages import CALLER, Cut
+from crosslane._pipeline.trees import bytes_of
 
 _MOST_NAMES = 6
 
@@ -31,24 +31,6 @@ class PortalSummary(NamedTuple):
 Summary = tuple[Sequence[StageSummary], Sequence[PortalSummary]]
 
 
-class MeasuredCall(Call):
-    """Notes in `sizes` the bytes of each stage's channels in the first micro-batch."""
-
-    sizes: dict[int, list[int]]
-
-    def run(self, stage: int, chunk: int, *task: Any) -> list[list[Tensor]]:  # type: ignore[override,unused-ignore]
-        """Run a stage on a micro-batch."""
-        bundles = super().run(stage, chunk, *task)
-        if chunk == 0:
-            self.sizes[stage] = [_bytes_of(bundle) for bundle in bundles]
-        return bundles
-
-
-def _bytes_of(tensors: Sequence[Tensor]) -> int:
-    held = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
-    return sum(tensor.numel() * tensor.element_size() for tensor in held)
-
-
 def of_sequential(module: nn.Module, cut: Cut, sizes: dict[int, list[int]]) -> Summary:
     """Summarise an nn.Sequential's stages, which write their skips and then their output."""
     names = iter(module._modules)
@@ -57,7 +39,7 @@ def of_sequential(module: nn.Module, cut: Cut, sizes: dict[int, list[int]]) -> S
         layers = [next(names) for _ in stage.modules]
         held = nn.ModuleList(stage.modules)
         labels = [f"{name} {type(one).__name__}" for name, one in zip(layers, held, strict=True)]
-        stages.append(StageSummary(labels, _bytes_of(list(held.parameters()))))
+        stages.append(StageSummary(labels, bytes_of(held.parameters())))
 
         written = [channel for channel in cut.channels if channel.writer == number]
         titles = [name for _, name in stage.stashed] + [f"output of {layers[-1]}"]  # type: ignore[attr-defined]

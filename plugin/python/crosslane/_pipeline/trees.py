@@ -1,12 +1,23 @@
 """Taking the tensors out of a pytree, and putting others in their places."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 Rebuild = Callable[[Iterator[Tensor]], Any]
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors of a pytree."""
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def bytes_of(tensors: Iterable[Tensor]) -> int:
+    """The size of the tensors' elements. A lazy parameter has none yet."""
+    held = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
+    return sum(tensor.numel() * tensor.element_size() for tensor in held)
 
 
 def take_apart(value: Any, tensors: list[Tensor]) -> Rebuild:

@@ -4,7 +4,6 @@ A model goes through trace, steps, cuts and plan once for each capture, and thro
 call. The stages module drives these, and captures knows when an earlier plan will do.
 """
 
-from crosslane._pipeline.automatic.plan import PortalInfo, StageInfo
 from crosslane._pipeline.automatic.stages import AutomaticStages
 
-__all__ = ["AutomaticStages", "PortalInfo", "StageInfo"]
+__all__ = ["AutomaticStages"]

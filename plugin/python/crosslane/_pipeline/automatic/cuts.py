@@ -2,12 +2,12 @@
 
 import bisect
 import itertools
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 
 from torch import fx
 
+from crosslane._messages import warn
 from crosslane._pipeline.automatic import errors
 from crosslane._pipeline.automatic.cost import bytes_of
 from crosslane._pipeline.automatic.effects import memory_of
@@ -112,10 +112,9 @@ def _warn_of_large_modules(steps: Steps, count: int) -> None:
         is_divisible = step.node is None and any(True for _ in step.call.module.children())
         if is_divisible and step.cost * count > total * _LOPSIDED:
             reason, _ = step.call.needs_python or ("shares tensors with a part that does", None)
-            warnings.warn(
+            warn(
                 f"crosslane.Pipeline: {name_of(step.call)} stays whole, as it {reason}, and with "
-                f"{step.cost / total:.0%} of the work it leaves the {count} stages uneven",
-                stacklevel=2,
+                f"{step.cost / total:.0%} of the work it leaves the {count} stages uneven"
             )
 
 

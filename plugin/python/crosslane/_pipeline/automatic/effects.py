@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
+
+from crosslane._pipeline.trees import tensors_in
 
 # These update running statistics, though their schemas do not say so.
 _STATISTICS = ("running_mean", "running_var")
@@ -12,8 +13,7 @@ _STATISTICS = ("running_mean", "running_var")
 
 def tensors_of(node: Any) -> list[Tensor]:
     """The fake tensors that a node stands for."""
-    value = node.meta.get("val") if isinstance(node, fx.Node) else None
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+    return tensors_in(node.meta.get("val")) if isinstance(node, fx.Node) else []
 
 
 def memory_of(node: fx.Node) -> set[int]:

@@ -13,22 +13,7 @@ from crosslane._pipeline.automatic.effects import memory_of, tensors_of
 from crosslane._pipeline.automatic.program import Program
 from crosslane._pipeline.automatic.steps import Step, Steps
 from crosslane._pipeline.stages import CALLER, Channel
-
-
-class StageInfo(NamedTuple):
-    """The outermost modules that run in a stage alone, and the size of the parameters it uses."""
-
-    modules: list[str]
-    parameter_bytes: int
-
-
-class PortalInfo(NamedTuple):
-    """A tensor that crosses a cut, named for the module that makes it, in one micro-batch."""
-
-    name: str
-    writer: int
-    readers: tuple[int, ...]
-    bytes: int
+from crosslane._pipeline.summary import PortalSummary, StageSummary, Summary
 
 
 class Part(NamedTuple):
@@ -82,16 +67,16 @@ class Plan:
                 )
             )
 
-    def describe(self) -> tuple[list[StageInfo], list[PortalInfo]]:
-        """The stages, and the tensors that cross between them."""
+    def describe(self) -> Summary:
+        """The outermost modules that run in each stage alone, and the tensors that cross."""
         stages = []
         for stage, part in enumerate(self.parts):
             tensors = [self.steps.state[node].tensor for node in part.state]
             size = sum(one.nbytes for one in tensors if isinstance(one, nn.Parameter))
-            stages.append(StageInfo(self._modules_of(stage), size))
+            stages.append(StageSummary(self._modules_of(stage), size))
         names = {node: _name(step) for step in reversed(self.steps.all) for node in step.makes}
         portals = [
-            PortalInfo(names.get(node, "input"), writer, readers, bytes_of(node))
+            PortalSummary(names.get(node, "input"), writer, readers, bytes_of(node))
             for (writer, readers), nodes in sorted(self.channels.items())
             for node in nodes
             if tensors_of(node)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
+from crosslane._messages import add_note
 from crosslane._pipeline.automatic import errors
 from crosslane._pipeline.automatic.effects import tensors_of
 from crosslane._pipeline.automatic.steps import Step, Steps
 from crosslane._pipeline.automatic.trace import Flat
 from crosslane._pipeline.automatic.whole import is_reusable, name_of
-from crosslane._pipeline.notes import add_note
 
 Values = dict[fx.Node | nn.Module, Any]
 """Each node's value, and each whole module as it is on the stage's device."""

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch.utils import _pytree as pytree
+from torch import fx
+
+from crosslane._pipeline.trees import tensors_in
 
 Dimension = tuple[int, int]
 """An input tensor's number, and one of its dimensions."""
@@ -13,11 +14,6 @@ Dimension = tuple[int, int]
 Shapes = tuple[torch.Size, ...]
 
 _SCALARS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-
-
-def tensors_in(arguments: Any) -> list[Tensor]:
-    """The tensors of a pytree."""
-    return [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
 
 
 def shapes_of(arguments: Any) -> Shapes:

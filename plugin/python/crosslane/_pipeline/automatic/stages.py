@@ -1,6 +1,5 @@
 """Deciding when to capture, and keeping the cuts and the placement from one capture to the next."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,16 +7,18 @@ import torch
 from torch import nn
 
 from crosslane._lane import Lane
+from crosslane._messages import warn
 from crosslane._pipeline.automatic import cuts, errors, state
 from crosslane._pipeline.automatic.captures import Captures
 from crosslane._pipeline.automatic.modes import Modes
-from crosslane._pipeline.automatic.plan import Plan, PortalInfo, StageInfo
+from crosslane._pipeline.automatic.plan import Plan
 from crosslane._pipeline.automatic.sizes import Dimension, Shapes, shapes_of
 from crosslane._pipeline.automatic.steps import Steps
 from crosslane._pipeline.automatic.trace import trace
 from crosslane._pipeline.automatic.whole import is_reusable
 from crosslane._pipeline.automatic.wiring import SizedPlan, wire
 from crosslane._pipeline.stages import Cut
+from crosslane._pipeline.summary import Summary
 
 
 class AutomaticStages:
@@ -55,12 +56,9 @@ class AutomaticStages:
         self._latest = next(iter(plans.values())).plan
         return wire(plans, self._lanes)
 
-    def describe(self) -> tuple[list[StageInfo], list[PortalInfo]] | None:
+    def describe(self) -> Summary | None:
         """The stages and portals of the latest call's first micro-batch."""
         return None if self._latest is None else self._latest.describe()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_captures": Captures(), "_latest": None}
 
     def _capture(self, arguments: Any, groups: list[list[Dimension]]) -> Plan:
         steps = Steps(trace(self._module, arguments, self._lanes[0].device, groups))
@@ -75,10 +73,9 @@ class AutomaticStages:
         lost = [type(leaf).__name__ for leaf in steps.output.leaves if not is_reusable(leaf)]
         if lost and not groups and not self._has_warned:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"crosslane.Pipeline: the model's output holds a {lost[0]}, which is no pytree and "
-                "comes back as None",
-                stacklevel=2,
+                "comes back as None"
             )
         return Plan(steps, chosen, self._lanes)
 
@@ -95,7 +92,7 @@ class AutomaticStages:
 
 
 def _checked(split_at: Sequence[str], module: nn.Module, stages: int) -> list[str]:
-    if isinstance(split_at, str) or not all(isinstance(name, str) for name in split_at):
+    if not all(isinstance(name, str) for name in split_at):
         raise TypeError("crosslane.Pipeline: split_at must be a list of module names")
     if len(split_at) != stages - 1:
         raise ValueError(

@@ -9,9 +9,10 @@ from torch.utils import _pytree as pytree
 from crosslane._lane import Lane
 from crosslane._pipeline.automatic.plan import Plan
 from crosslane._pipeline.automatic.program import Values, fill
-from crosslane._pipeline.automatic.sizes import Shapes, shapes_of, tensors_in
+from crosslane._pipeline.automatic.sizes import Shapes, shapes_of
 from crosslane._pipeline.placement import Replicas
 from crosslane._pipeline.stages import CALLER, Channel, Cut
+from crosslane._pipeline.trees import tensors_in
 
 
 class SizedPlan(NamedTuple):
