@@ -1,7 +1,8 @@
 """A differentiable loop over a leading dimension, as one vectorised op."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +47,8 @@ def run(
     return body.rebuild(ops.map(text, leaves, closed_over, chunk_size))
 
 
-class MapExplanation(NamedTuple):
+@dataclass(frozen=True)
+class MapExplanation:
     """How a map runs, and why."""
 
     vectorised: bool

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -153,7 +154,8 @@ def capture_optimizer(optimizer: _Optimizer, max_grad_norm: float | None = None)
     return optimizer
 
 
-class OptimizerExplanation(NamedTuple):
+@dataclass(frozen=True)
+class OptimizerExplanation:
     """How a captured optimizer has been stepping."""
 
     captures: int
@@ -170,7 +172,7 @@ class OptimizerExplanation(NamedTuple):
 
 def explain_optimizer(optimizer: Optimizer) -> OptimizerExplanation:
     """Say how often a captured optimizer has captured its plan, and why."""
-    capture: _Capture | None = optimizer.__dict__.get("_capture")
+    capture: _Capture | None = getattr(optimizer, "__dict__", {}).get("_capture")
     if capture is None:
         raise ValueError(
             "crosslane.explain_optimizer: this optimizer is not captured; pass it to "

@@ -77,7 +77,9 @@ def test_every_task_in_the_block_is_recorded_once(pipe):
         pipe(x).sum().backward()
         later = pipe(x)
     later.sum().backward()
-    assert sorted(span[:4] for span in timeline.spans) == [
+    assert sorted(
+        (span.call, span.stage, span.micro_batch, span.backward) for span in timeline.spans
+    ) == [
         (call, stage, chunk, backward)
         for call in range(3)
         for stage in range(3)

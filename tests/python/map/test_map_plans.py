@@ -37,11 +37,12 @@ def one_thread():
 
 def test_explanations():
     xs = leaf(5, 3)
-    assert cl.explain_map(torch.sin, xs)[:2] == (True, 5)
+    whole = cl.explain_map(torch.sin, xs)
+    assert (whole.vectorised, whole.chunk_size) == (True, 5)
     assert "backward replays each chunk" in cl.explain_map(torch.sin, xs, chunk_size=2).reason
     assert "histc cannot be batched" in cl.explain_map(torch.histc, xs.detach()).reason
     branching = cl.explain_map(lambda x: x if x.sum() > 0 else -x, xs)
-    assert branching[:2] == (False, 1)
+    assert (branching.vectorised, branching.chunk_size) == (False, 1)
     assert str(branching).startswith("looped: ")
     assert "data-dependent control flow" in branching.reason
     assert not cl.explain_map(Reversed.apply, xs).vectorised

@@ -55,7 +55,8 @@ def test_a_duplicate_goes_on_bit_for_bit_and_on_its_own(kind, duplicate, device)
         twins.step_both()
     twins.check()
     assert_close(snapshot(other), snapshot(twins.ours), rtol=0, atol=0)
-    assert cl.explain_optimizer(other) == (1, {"the first step": 1}, None)
+    found = cl.explain_optimizer(other)
+    assert (found.captures, found.reasons, found.fallback) == (1, {"the first step": 1}, None)
 
 
 class SavesAllMembers(torch.optim.Adam):

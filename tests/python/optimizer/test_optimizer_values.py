@@ -48,7 +48,8 @@ def test_200_steps_stay_as_close_to_exact_as_the_stock_ones(kind, dtype, device)
             (100 if dtype == torch.float64 else 4) * torch.finfo(dtype).eps * wanted.abs().max()
         )
         assert (ours[name].cpu() - wanted).abs().max() <= rounding, name
-    assert cl.explain_optimizer(twins.ours) == (1, {"the first step": 1}, None)
+    found = cl.explain_optimizer(twins.ours)
+    assert (found.captures, found.reasons, found.fallback) == (1, {"the first step": 1}, None)
 
 
 def check_one_rounding_a_step(kind, dtype):

@@ -16,7 +16,13 @@ from torch.utils import _pytree as pytree
 
 from crosslane._lane import Lane, LaneLike
 from crosslane._pipeline import batches
-from crosslane._pipeline.skip import Key, skippables_in, stashes_of_stage, verify_skippables
+from crosslane._pipeline.skip import (
+    Key,
+    popped_by,
+    skippables_in,
+    stashes_of_stage,
+    verify_skippables,
+)
 from crosslane._pipeline.trees import tensors_in
 
 Costs = dict[Hashable, float]
@@ -167,8 +173,8 @@ def _run(layer: nn.Module, inputs: tuple[Any, dict[Key, Any]]) -> tuple[Any, dic
     return output, {key: skip for key, skip in skips.items() if key not in popped}
 
 
-def _popped_by(layer: nn.Module) -> list[Key]:
-    return [key for module in skippables_in(layer) for key in module.popped()]
+def _popped_in(layer: nn.Module) -> list[Key]:
+    return [key for module in skippables_in(layer) for key in popped_by(module)]
 
 
 class _Flow:
@@ -180,7 +186,7 @@ class _Flow:
         parts, _ = batches.split({"input": sample}, chunks, batches.split_evenly)
         self._value = _as_leaves(parts[0]["input"], lambda one: one.to(device, copy=True))
         self._skips: dict[Key, Any] = {}
-        self._pops_ahead = [_popped_by(layer) for layer in module]
+        self._pops_ahead = [_popped_in(layer) for layer in module]
 
     def inputs(self) -> tuple[Any, dict[Key, Any]]:
         popped = self._pops_ahead[0]

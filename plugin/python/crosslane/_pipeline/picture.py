@@ -23,7 +23,7 @@ _NARROWEST_LABELLED = 0.012
 def draw(timeline: "Timeline") -> Figure:
     """Draw on a figure of its own, which leaves pyplot's state alone and needs no display."""
     lanes = list(timeline.busy)
-    rows = [lanes.index(lane) for lane in timeline.lanes]
+    rows = [lanes.index(lane) for lane in timeline._lanes]
     figure = Figure(figsize=(12, 1.7 + 0.8 * len(lanes)), layout="constrained")
     axes: Any = figure.subplots()
     end = max(span.end for span in timeline.spans) * 1e3
@@ -64,7 +64,7 @@ def draw(timeline: "Timeline") -> Figure:
 
 
 def _label_of(timeline: "Timeline", lane: str) -> str:
-    stages = [stage for stage, own in enumerate(timeline.lanes) if own == lane]
+    stages = [stage for stage, own in enumerate(timeline._lanes) if own == lane]
     lines = [f"stage {stage}: {timeline._modules_of(stage, 2)}" for stage in stages]
     short = [line if len(line) <= 48 else f"{line[:45]}..." for line in lines]
     return "\n".join([f"{lane}, busy {timeline.busy[lane]:.0%}", *short])

@@ -9,7 +9,14 @@ from torch import nn
 
 from crosslane._lane import Lane
 from crosslane._pipeline.placement import Replicas
-from crosslane._pipeline.skip import Key, skippables_in, stashes_of_stage, verify_skippables
+from crosslane._pipeline.skip import (
+    Key,
+    popped_by,
+    skippables_in,
+    stashed_by,
+    stashes_of_stage,
+    verify_skippables,
+)
 from crosslane._pipeline.stages import CALLER, Channel, Cut
 
 CallLayer = Callable[[nn.Module, Any], Any]
@@ -87,11 +94,11 @@ def cut(
         key: stage
         for stage, found in enumerate(skippables)
         for one in found
-        for key in one.stashed()
+        for key in stashed_by(one)
     }
     readers: dict[Key, dict[int, None]] = {key: {} for key in writers}
     for stage, found in enumerate(skippables):
-        for key in itertools.chain.from_iterable(one.popped() for one in found):
+        for key in itertools.chain.from_iterable(popped_by(one) for one in found):
             if writers.get(key, stage) < stage:
                 readers[key][stage] = None
 

@@ -18,7 +18,7 @@ from torch import nn
 class Namespace:
     """Tells apart skips that have the same name. See `Skippable.isolate`."""
 
-    id: uuid.UUID = field(default_factory=uuid.uuid4)
+    _id: uuid.UUID = field(default_factory=uuid.uuid4, init=False)
 
 
 Key = tuple[Namespace | None, str]
@@ -76,20 +76,20 @@ def _expected_reads(key: Key) -> int:
             outermost = frame
         frame = frame.f_back
     running = [] if outermost is None else skippables_in(outermost.f_locals["self"])
-    return sum(key in module.popped() for module in running) or readers
+    return sum(key in popped_by(module) for module in running) or readers
 
 
 class Skippable(nn.Module):
     """What `skippable` turns a module class into. The module itself is `module`."""
 
-    module_class: ClassVar[type[nn.Module]]
-    stash_names: ClassVar[tuple[str, ...]]
-    pop_names: ClassVar[tuple[str, ...]]
+    _module_class: ClassVar[type[nn.Module]]
+    _stash_names: ClassVar[tuple[str, ...]]
+    _pop_names: ClassVar[tuple[str, ...]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
-        self.module = self.module_class(*args, **kwargs)
-        self.namespaces: dict[str, Namespace] = {}
+        self.module = self._module_class(*args, **kwargs)
+        self._namespaces: dict[str, Namespace] = {}
         self._register_as_reader()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -98,30 +98,22 @@ class Skippable(nn.Module):
 
     def isolate(self, ns: Namespace, *, only: Iterable[str] | None = None) -> "Skippable":
         """Put this module's skips, or `only` those named, into a namespace."""
-        for key in self.popped():
+        for key in popped_by(self):
             _readers[key].discard(self)
-        names = (*self.stash_names, *self.pop_names) if only is None else only
-        self.namespaces.update(dict.fromkeys(names, ns))
+        names = (*self._stash_names, *self._pop_names) if only is None else only
+        self._namespaces.update(dict.fromkeys(names, ns))
         self._register_as_reader()
         return self
 
-    def stashed(self) -> list[Key]:
-        """The skips that this module sends."""
-        return [self._key(name) for name in self.stash_names]
-
-    def popped(self) -> list[Key]:
-        """The skips that this module receives."""
-        return [self._key(name) for name in self.pop_names]
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module, and serve the commands that it yields."""
-        arrived = {name: self._take(name) for name in self.pop_names}
+        arrived = {name: self._take(name) for name in self._pop_names}
         sent: dict[str, Any] = {}
         received: set[str] = set()
         output = self.module(*args, **kwargs)
         if inspect.isgenerator(output):
             output = self._serve(output, arrived, sent, received)
-        for verb, declared, done in ("stash", self.stash_names, sent), ("pop", arrived, received):
+        for verb, declared, done in ("stash", self._stash_names, sent), ("pop", arrived, received):
             for name in declared:
                 if name not in done:
                     raise self._error(f"declares that it will {verb} '{name}', but did not")
@@ -145,7 +137,7 @@ class Skippable(nn.Module):
                 command = commands.send(answer)
             except StopIteration as finished:
                 return finished.value
-            if isinstance(command, stash) and command.name in self.stash_names:
+            if isinstance(command, stash) and command.name in self._stash_names:
                 sent[command.name], answer = command.tensor, None
             elif isinstance(command, pop) and command.name in arrived:
                 received.add(command.name)
@@ -172,12 +164,12 @@ class Skippable(nn.Module):
         return _stashes.values[key]
 
     def _key(self, name: str) -> Key:
-        return self.namespaces.get(name), name
+        return self._namespaces.get(name), name
 
     def _register_as_reader(self) -> None:
         for key in [key for key, readers in _readers.items() if not readers]:
             del _readers[key]
-        for key in self.popped():
+        for key in popped_by(self):
             _readers[key].add(self)
 
     def _error(self, problem: str) -> RuntimeError:
@@ -190,20 +182,32 @@ def skippable(
     """Declare the skips that a module class's forward yields `stash` and `pop` commands for."""
     if isinstance(stash, str) or isinstance(pop, str):
         raise TypeError("crosslane.skippable: stash and pop are lists of names, not one string")
-    names = {"stash_names": tuple(dict.fromkeys(stash)), "pop_names": tuple(dict.fromkeys(pop))}
+    names = {"_stash_names": tuple(dict.fromkeys(stash)), "_pop_names": tuple(dict.fromkeys(pop))}
 
     def wrap(module_class: type[nn.Module]) -> type[Skippable]:
         identity = {
             key: getattr(module_class, key) for key in ("__module__", "__qualname__", "__doc__")
         }
         wrapper = type(
-            module_class.__name__, (Skippable,), {"module_class": module_class, **names, **identity}
+            module_class.__name__,
+            (Skippable,),
+            {"_module_class": module_class, **names, **identity},
         )
         # The wrapper takes the class's name, so pickle must look for the class inside it.
-        module_class.__qualname__ += ".module_class"
+        module_class.__qualname__ += "._module_class"
         return wrapper
 
     return wrap
+
+
+def stashed_by(module: Skippable) -> list[Key]:
+    """The skips that a module sends."""
+    return [module._key(name) for name in module._stash_names]
+
+
+def popped_by(module: Skippable) -> list[Key]:
+    """The skips that a module receives."""
+    return [module._key(name) for name in module._pop_names]
 
 
 def skippables_in(layer: nn.Module) -> list[Skippable]:
@@ -212,22 +216,22 @@ def skippables_in(layer: nn.Module) -> list[Skippable]:
     return [module for _, module in every if isinstance(module, Skippable)]
 
 
-def skip_problems(named_layers: Iterable[tuple[str, nn.Module]], one_reader: bool) -> list[str]:
+def _problems_of(named_layers: Iterable[tuple[str, nn.Module]], one_reader: bool) -> list[str]:
     """What is wrong with the way that the layers' skips pair up."""
     problems = []
     writers: dict[Key, str] = {}
     read: set[Key] = set()
     for name, layer in named_layers:
         for module in skippables_in(layer):
-            for key in module.popped():
-                if key in module.stashed():
+            for key in popped_by(module):
+                if key in stashed_by(module):
                     problems.append(f"'{name}' both stashes and pops '{key[1]}'")
                 elif key not in writers:
                     problems.append(f"'{name}' pops '{key[1]}', which no earlier layer stashes")
                 elif one_reader and key in read:
                     problems.append(f"'{name}' pops '{key[1]}' again; isolate it in a Namespace")
                 read.add(key)
-            for key in module.stashed():
+            for key in stashed_by(module):
                 if key in writers:
                     problems.append(f"'{name}' stashes '{key[1]}' again; isolate it in a Namespace")
                 writers[key] = name
@@ -240,9 +244,9 @@ def skip_problems(named_layers: Iterable[tuple[str, nn.Module]], one_reader: boo
 
 
 def check_skips(module: nn.Sequential, one_reader: bool) -> None:
-    """Raise TypeError with all of `skip_problems`."""
+    """Raise TypeError with all that is wrong with the skips."""
     layers = [(name, layer) for name, layer in module._modules.items() if layer is not None]
-    if problems := skip_problems(layers, one_reader):
+    if problems := _problems_of(layers, one_reader):
         raise TypeError("crosslane: the skips do not pair up:\n  " + "\n  ".join(problems))
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from crosslane._pipeline.summary import Summary, escaped, names_of
 _WELL_USED = 0.9
 
 
-class Span(NamedTuple):
+@dataclass(frozen=True)
+class Span:
     """One task. Its times are seconds since the first task began."""
 
     call: int
@@ -35,7 +37,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self.spans: list[Span] = []
-        self.lanes: list[str] = []
+        self._lanes: list[str] = []
         """Each stage's lane."""
         self._summary: Summary = [], []
 
@@ -49,7 +51,7 @@ class Timeline:
             for stage, chunk, backward, begin, end in spans
         ]
         self.spans.sort(key=lambda span: span.begin)
-        self.lanes = lanes
+        self._lanes = lanes
         self._summary = summary
 
     @property
@@ -70,14 +72,14 @@ class Timeline:
         """The time that each stage worked, forward and backward."""
         return [
             _total(span for span in self.spans if span.stage == stage)
-            for stage in range(len(self.lanes))
+            for stage in range(len(self._lanes))
         ]
 
     @property
     def busy(self) -> dict[str, float]:
         """For each lane, the share of `seconds` in which it worked."""
-        shares, whole = dict.fromkeys(self.lanes, 0.0), self.seconds or 1.0
-        for lane, seconds in zip(self.lanes, self.stage_seconds, strict=True):
+        shares, whole = dict.fromkeys(self._lanes, 0.0), self.seconds or 1.0
+        for lane, seconds in zip(self._lanes, self.stage_seconds, strict=True):
             shares[lane] += seconds / whole
         return shares
 
@@ -88,14 +90,14 @@ class Timeline:
             return "Nothing has been recorded; a timeline is filled in as its block ends."
         busy = self.busy
         if len(busy) == 1:
-            return f"Every stage is on {self.lanes[0]}, so nothing overlaps; use more lanes."
+            return f"Every stage is on {self._lanes[0]}, so nothing overlaps; use more lanes."
         busiest = max(busy, key=busy.__getitem__)
         most, mean = busy[busiest], sum(busy.values()) / len(busy)
         if mean >= _WELL_USED:
             return f"The stages' own work limits the step: the lanes are busy {mean:.0%} of it."
         if most - mean >= 1 - most:
             seconds = self.stage_seconds
-            own = [stage for stage, lane in enumerate(self.lanes) if lane == busiest]
+            own = [stage for stage, lane in enumerate(self._lanes) if lane == busiest]
             return (
                 f"Stage {max(own, key=seconds.__getitem__)} limits the step: {busiest} is busy "
                 f"{most:.0%} of it and the average lane {mean:.0%}; move work to other lanes."
@@ -114,7 +116,7 @@ class Timeline:
 
     def __str__(self) -> str:
         rows = [f"{lane}: busy {share:.0%}" for lane, share in self.busy.items()]
-        for stage, lane in enumerate(self.lanes):
+        for stage, lane in enumerate(self._lanes):
             own = [span for span in self.spans if span.stage == stage]
             forward = _total(span for span in own if not span.backward)
             rows.append(
@@ -148,7 +150,10 @@ class Timeline:
         return names_of(stages[stage].modules, most) if stage < len(stages) else ""
 
     def _arrows(self) -> list[Arrow]:
-        tasks = {span[:4]: span for span in reversed(self.spans)}
+        tasks = {
+            (span.call, span.stage, span.micro_batch, span.backward): span
+            for span in reversed(self.spans)
+        }
         arrows = []
         for portal in self._summary[1]:
             for (call, stage, chunk, backward), own in tasks.items():
@@ -163,13 +168,13 @@ class Timeline:
 
         def within(span: Span, share: float) -> dict[str, Any]:
             microseconds = (span.begin + (span.end - span.begin) * share) * 1e6
-            return {"pid": 1, "tid": rows[self.lanes[span.stage]], "ts": microseconds}
+            return {"pid": 1, "tid": rows[self._lanes[span.stage]], "ts": microseconds}
 
         events: list[dict[str, Any]] = [
             {"ph": "M", "name": "thread_name", "pid": 1, "tid": row, "args": {"name": lane}}
             for lane, row in rows.items()
         ]
-        modules = [self._modules_of(stage) for stage in range(len(self.lanes))]
+        modules = [self._modules_of(stage) for stage in range(len(self._lanes))]
         for span in self.spans:
             name = f"stage {span.stage} {'backward' if span.backward else 'forward'}"
             args = {"micro_batch": span.micro_batch, "modules": modules[span.stage]}

@@ -1,4 +1,4 @@
-"""torchgpipe.GPipe."""
+"""torchgpipe.GPipe, and its rule for skips."""
 
 import itertools
 from collections import OrderedDict
@@ -9,9 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from crosslane._lane import Lane
+from crosslane._pipeline.skip import check_skips
 from crosslane.compat._partitioned import Partitioned
 
 DeviceLike = torch.device | str | int
+
+
+def verify_skippables(module: nn.Sequential) -> None:
+    """Raise TypeError unless each skip is stashed once, and popped by one later layer."""
+    check_skips(module, one_reader=True)
 
 
 class GPipe(Partitioned):
