@@ -32,6 +32,18 @@ def test_children_may_be_named_like_the_settings():
         assert_close(clone(x), model(x))
 
 
+def test_settings_that_are_assigned_are_taken_as_the_constructor_takes_them():
+    model, x = clashing(), torch.randn(4, 2)
+    pipe = cl.Pipeline(model, [3, 4])
+    pipe.devices = ["cpu:1", "cpu:2"]
+    with pipe.record() as timeline:
+        assert_close(pipe(x), model(x))
+    assert list(timeline.busy) == ["cpu:1", "cpu:2"]
+    pipe.chunks = 0
+    with pytest.raises(ValueError, match="chunks is 0"):
+        pipe(x)
+
+
 class Counted(nn.Sequential):
     steps = 0
 
@@ -86,6 +98,7 @@ def test_the_batch_norm_warning_points_at_the_caller():
     [
         (clashing(), {"balance": [3, 4], "split_at": ["chunks"]}, ValueError, "give only one"),
         (clashing(), {"split_at": "chunks"}, TypeError, "one string"),
+        (clashing(), {"balance": [7], "devices": "cpu:0"}, TypeError, "one lane"),
         (torch.relu, {}, TypeError, "not an nn.Module"),
         (clashing(), {"balance": [7], "process_group": "world"}, TypeError, "process_group is"),
     ],

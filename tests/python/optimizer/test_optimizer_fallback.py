@@ -1,6 +1,7 @@
 """What has no fast path takes the stock step, and what makes no sense is refused."""
 
 import functools
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ def follows_with_one_warning(twins, reason, step=None):
     with pytest.warns(match=f"taking the stock step, as .*{reason}") as warned:
         for _ in range(3):
             step() if step else twins.run(1)
-    assert sum("crosslane" in str(warning.message) for warning in warned) == 1
+    (ours,) = [warning for warning in warned if "crosslane" in str(warning.message)]
+    assert Path(ours.filename).parent == Path(__file__).parent
     assert reason in str(cl.explain_optimizer(twins.ours))
     twins.check(is_fast=False)
 

@@ -16,6 +16,7 @@ from pipeline_tools import (
 )
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*BatchNorm")
 
@@ -51,6 +52,21 @@ def test_deferred_statistics_are_those_of_the_whole_batch(way, checkpoint, momen
     assert_close(pipe.state_dict(), whole.state_dict(), rtol=1e-12, atol=1e-12)
     assert_close(gradients(pipe), gradients(by_parts))
     assert_close(pipe.eval()(x), whole.eval()(x))
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return torch_checkpoint(super().forward, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+def test_deferred_statistics_leave_out_the_recompute_of_a_layer(checkpoint):
+    norm, x = nn.BatchNorm1d(WIDTH).double(), batch(9) + 5
+    whole = copy.deepcopy(norm)
+    whole(x)
+    model = nn.Sequential(Checkpointed(norm, nn.Tanh()))
+    step(on_cpu(model, chunks=3, checkpoint=checkpoint, deferred_batch_norm=True), "1f1b", x, x)
+    assert_close(norm.state_dict(), whole.state_dict(), rtol=1e-12, atol=1e-12)
 
 
 def test_a_failed_step_leaves_deferred_statistics_alone():

@@ -49,6 +49,18 @@ def test_which_micro_batches_run_twice(checkpoint, phases):
     assert "".join(seen) == phases + "---"
 
 
+@pytest.mark.parametrize("checkpoint", ["always", "except_last"])
+def test_a_backward_pass_is_neither_run(checkpoint):
+    seen = []
+
+    def note(_):
+        seen.append((cl.is_checkpointing(), cl.is_recomputing()))
+
+    model = nn.Sequential(linear(), InBackward(note))
+    on_cpu(model, chunks=3, checkpoint=checkpoint)(batch()).sum().backward()
+    assert seen == [(False, False)] * 3
+
+
 def assert_replays(layers, x):
     """For layers that multiply by noise, the gradient at ones is the output."""
     x.requires_grad_()

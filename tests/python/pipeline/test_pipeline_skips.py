@@ -118,6 +118,13 @@ def test_skips_that_do_not_pair_up_are_refused(layers, problem):
             check(model)
 
 
+def test_names_that_are_no_list_are_refused():
+    with pytest.raises(TypeError, match="only is one string"):
+        Stash().isolate(cl.Namespace(), only="skip")
+    with pytest.raises(TypeError, match="needs the names"):
+        cl.skippable(nn.Identity)
+
+
 @pytest.mark.parametrize(
     ("commands", "error", "problem"),
     [

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from crosslane._pipeline.call import claim, is_recomputing
+from crosslane._pipeline.call import claim, is_first_run
 
 
 def training_batch_norms(module: nn.Module) -> list[_BatchNorm]:
@@ -30,7 +30,7 @@ class _Gatherer:
         return [norm.running_mean.data, norm.running_var.data, norm.num_batches_tracked.data]
 
     def see(self, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        if not is_recomputing():
+        if is_first_run():
             batch = (args[0] if args else kwargs["input"]).detach()
             batch = batch.to(torch.promote_types(batch.dtype, torch.float32))
             variance, mean = torch.var_mean(batch, [0, *range(2, batch.dim())], correction=0)

@@ -14,7 +14,8 @@ from crosslane._native import callbacks, classes
 from crosslane._pipeline.stages import CALLER, Channel, Cut, state_of
 from crosslane._pipeline.trees import Rebuild, bytes_of, take_apart
 
-_CHECKPOINTING, _RECOMPUTING = 1, 2
+# All but the first are C++'s numbers.
+_NO_STAGE, _PLAIN, _CHECKPOINTING, _RECOMPUTING = -1, 0, 1, 2
 
 LossFunction = Callable[[Any, Any], Any]
 """From a micro-batch's output and target to its loss, or its loss and an extra."""
@@ -23,7 +24,7 @@ _BufferTables = list[tuple[nn.Module, dict[str, Tensor | None]]]
 
 
 class _Running(threading.local):
-    phase = 0
+    phase = _NO_STAGE
 
 
 _running = _Running()
@@ -37,6 +38,11 @@ def is_checkpointing() -> bool:
 def is_recomputing() -> bool:
     """Whether this is the second run of a stage, for its backward pass."""
     return _running.phase == _RECOMPUTING
+
+
+def is_first_run() -> bool:
+    """Whether this is a stage's forward pass, and neither its recompute nor its backward."""
+    return _running.phase in (_PLAIN, _CHECKPOINTING)
 
 
 def claim(tensor: Tensor) -> None:
@@ -112,17 +118,20 @@ class Call:
         self, stage: int, chunk: int, phase: int, bundles: list[list[Tensor]]
     ) -> list[list[Tensor]]:
         """Run a stage on a micro-batch. This is called on the stage's lane."""
-        _running.phase = phase
         values = [
             self._unpack(channel, chunk, tensors)
             for channel, tensors in zip(self._reads[stage], bundles, strict=True)
         ]
-        if phase == _RECOMPUTING:
-            with self._as_the_first_time(stage, chunk):
-                return self._pack_all(stage, chunk, self._apply(stage, chunk, values))
-        if phase == _CHECKPOINTING:
-            self._first_states[stage, chunk] = _buffer_tables(self._modules[stage])
-        return self._pack_all(stage, chunk, self._apply(stage, chunk, values))
+        _running.phase = phase
+        try:
+            if phase == _RECOMPUTING:
+                with self._as_the_first_time(stage, chunk):
+                    return self._pack_all(stage, chunk, self._apply(stage, chunk, values))
+            if phase == _CHECKPOINTING:
+                self._first_states[stage, chunk] = _buffer_tables(self._modules[stage])
+            return self._pack_all(stage, chunk, self._apply(stage, chunk, values))
+        finally:
+            _running.phase = _NO_STAGE
 
     def _apply(self, stage: int, chunk: int, values: list[Any]) -> list[Any]:
         if self._loss_fn is None or stage + 1 < len(self._stages):

@@ -47,9 +47,10 @@ class Pipeline(ModelFront):
         process_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__()
-        if type(chunks) is not int or chunks < 1:
-            raise ValueError(f"crosslane.Pipeline: chunks is {chunks!r}; it must be at least 1")
+        _check_chunks(chunks)
         _check_model(module, balance, split_at)
+        if isinstance(devices, (str, int, torch.device, Lane)):
+            raise TypeError("crosslane.Pipeline: devices is one lane; pass one for each stage")
         self.balance = None if balance is None else list(balance)
         self.split_at = None if split_at is None else list(split_at)
         partitions = None if self.balance is None else sequential.partition(module, self.balance)
@@ -81,7 +82,7 @@ class Pipeline(ModelFront):
     @torch._disable_dynamo
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Act as the model does under autograd. The backward pass runs on all lanes too."""
-        parts, rows = batches.split({"args": args, "kwargs": kwargs}, self.chunks, self._splitter)
+        parts, rows = self._split({"args": args, "kwargs": kwargs})
         cut = self._cut(parts)
         call = self._call(cut, None)
         inputs = [call.inputs(i, [(part["args"], part["kwargs"])]) for i, part in enumerate(parts)]
@@ -110,7 +111,7 @@ class Pipeline(ModelFront):
         scales this step's gradients, and not the loss that is returned.
         """
         named = {"args": args, "kwargs": dict(**kwargs, **(model_kwargs or {})), "target": target}
-        parts, rows = batches.split(named, self.chunks, self._splitter)
+        parts, rows = self._split(named)
         counts = rows if weight_fn is None else [weight_fn(part["target"]) for part in parts]
         weights = [float(one) for one in counts]
         cut = self._cut(parts)
@@ -140,7 +141,7 @@ class Pipeline(ModelFront):
             yield timeline
         finally:
             self._recorded = None
-            lanes = [Lane(lane).name for lane in self.devices]
+            lanes = [lane.name for lane in self._lanes()]
             calls = [model.spans() for model in models]
             timeline._fill(calls, lanes, self._summary() or ([], []))
 
@@ -152,7 +153,7 @@ class Pipeline(ModelFront):
 
     def __repr__(self) -> str:
         found = self._summary()
-        lanes = [Lane(lane) for lane in self.devices]
+        lanes = self._lanes()
         rows = ["not cut into stages yet"] if found is None else summary.lines(found, lanes)
         return "\n  ".join([f"{type(self).__name__}(", self.extra_repr(), *rows]) + "\n)"
 
@@ -168,6 +169,14 @@ class Pipeline(ModelFront):
     def __getstate__(self) -> dict[str, Any]:
         made_on_demand = ("_runner", "_runner_settings", "_automatic", "_automatic_settings")
         return {**super().__getstate__(), **dict.fromkeys(made_on_demand), "_recorded": None}
+
+    def _lanes(self) -> list[Lane]:
+        # A user may have assigned names to `devices`.
+        return [lane if isinstance(lane, Lane) else Lane(lane) for lane in self.devices]
+
+    def _split(self, named: dict[str, Any]) -> tuple[list[Any], list[int]]:
+        _check_chunks(self.chunks)
+        return batches.split(named, self.chunks, self._splitter)
 
     def _summary(self) -> summary.Summary | None:
         if self.balance is None:
@@ -205,13 +214,13 @@ class Pipeline(ModelFront):
             return cut
         # Cut afresh, so that a layer which has been replaced is the one that runs.
         partitions = sequential.partition(self.module, self.balance)
-        return sequential.cut(partitions, self.devices, self._call_layer)
+        return sequential.cut(partitions, self._lanes(), self._call_layer)
 
     def _automatic_stages(self) -> Any:
         # Imported late, as torch.export takes seconds to import.
         from crosslane._pipeline.automatic import AutomaticStages
 
-        lanes = [Lane(lane) for lane in self.devices]
+        lanes = self._lanes()
         split_at = None if self.split_at is None else list(self.split_at)
         if (id(self.module), lanes, split_at) != self._automatic_settings:
             self._automatic = AutomaticStages(self.module, lanes, split_at)
@@ -241,7 +250,7 @@ class Pipeline(ModelFront):
 
     def _scale(self, loss_scale: object) -> Tensor | None:
         if isinstance(loss_scale, torch.amp.GradScaler):
-            return loss_scale.scale(torch.ones((), device=self.devices[-1].device))
+            return loss_scale.scale(torch.ones((), device=self._lanes()[-1].device))
         if loss_scale is None:
             return None
         if isinstance(loss_scale, (int, float)):
@@ -252,6 +261,11 @@ class Pipeline(ModelFront):
             "crosslane.Pipeline: loss_scale must be a number, a tensor with one element or a "
             "GradScaler"
         )
+
+
+def _check_chunks(chunks: object) -> None:
+    if type(chunks) is not int or chunks < 1:
+        raise ValueError(f"crosslane.Pipeline: chunks is {chunks!r}; it must be at least 1")
 
 
 def _check_model(module: object, balance: object, split_at: object) -> None:

@@ -98,6 +98,8 @@ class Skippable(nn.Module):
 
     def isolate(self, ns: Namespace, *, only: Iterable[str] | None = None) -> "Skippable":
         """Put this module's skips, or `only` those named, into a namespace."""
+        if isinstance(only, str):
+            raise TypeError(f"crosslane.skippable: only is one string; pass [{only!r}]")
         for key in popped_by(self):
             _readers[key].discard(self)
         names = (*self._stash_names, *self._pop_names) if only is None else only
@@ -182,6 +184,8 @@ def skippable(
     """Declare the skips that a module class's forward yields `stash` and `pop` commands for."""
     if isinstance(stash, str) or isinstance(pop, str):
         raise TypeError("crosslane.skippable: stash and pop are lists of names, not one string")
+    if isinstance(stash, type):
+        raise TypeError("crosslane.skippable: it needs the names, as in @skippable(stash=[...])")
     names = {"_stash_names": tuple(dict.fromkeys(stash)), "_pop_names": tuple(dict.fromkeys(pop))}
 
     def wrap(module_class: type[nn.Module]) -> type[Skippable]:
