@@ -72,6 +72,12 @@ def condition(m, x):
     return chain(m, y)
 
 
+def conditions_that_train(m, x):
+    y = m.a(x)
+    y = m.c(m.b(torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,))))
+    return m.d(torch.cond(y.sum() < 99, lambda one: m.a(one), torch.cos, (y,)))
+
+
 def through_data(m, x):
     m.a.weight.data.clamp_(-0.2, 0.2)
     y = m.b(m.a(x))
@@ -82,6 +88,7 @@ def through_data(m, x):
 BODIES = [
     *(chain, skips, factories, no_grad_region, autocast_region, in_place_stream),
     *(write_to_input, pieces, tied, through_data, data_dependent_sizes, condition),
+    conditions_that_train,
 ]
 
 

@@ -195,3 +195,12 @@ def test_a_whole_module_may_not_change_its_shape_unnoticed():
     inner.body = lambda m, x: x[:, :2]
     with pytest.raises(RuntimeError, match=r"inner \(Model\) returned \[\[2, 2\]\]"):
         pipe(torch.randn(4, 4))
+
+
+def test_a_custom_function_in_a_branch_is_noticed():
+    def body(m, x):
+        y = m.a(x)
+        return m.b(torch.cond(y.sum() > 0, lambda one: reverse(one).sin(), torch.cos, (y,)))
+
+    with pytest.raises(RuntimeError, match="uses the autograd.Function"):
+        paired(Model(body))[0](torch.randn(4, 4))

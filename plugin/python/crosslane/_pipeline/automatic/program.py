@@ -95,6 +95,7 @@ def _op(steps: Steps, node: fx.Node, device: torch.device) -> Callable[[Values],
 
 
 def _branch(condition: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:
+    """The op's own backward traces both branches each time, which two lanes cannot do at once."""
     return (if_true if condition else if_false)(*operands)
 
 

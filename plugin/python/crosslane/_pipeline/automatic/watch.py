@@ -106,6 +106,8 @@ def watching(model: nn.Module, listener: Listener) -> Iterator[None]:
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             run = own.__get__(module) if own else super(kind, module).__call__  # type: ignore[arg-type]
+            if torch.compiler.is_dynamo_compiling():  # In a branch of torch.cond.
+                return run(*args, **kwargs)
             if type(module) is kind and threading.get_ident() == thread:
                 return listener.call(module, run, args, kwargs)
             return run(*args, **kwargs)
@@ -114,7 +116,9 @@ def watching(model: nn.Module, listener: Listener) -> Iterator[None]:
 
     def make_context(context: Any) -> None:
         # Unlike apply, which may have been looked up long ago, this cannot be bypassed.
-        tell(f"uses the autograd.Function {context._forward_cls.__name__}")
+        kind = context._forward_cls
+        if kind.__module__ != "torch._higher_order_ops.cond":  # A cond is a node of the graph.
+            tell(f"uses the autograd.Function {kind.__name__}")
 
     def start_saving(hooks: saved_tensors_hooks) -> None:
         tell("uses a checkpoint or hooks on saved tensors")
