@@ -30,4 +30,9 @@ void attach_node(const at::Tensor& result, torch::autograd::edge_list edges) {
   }
 }
 
+/// By name, as the type belongs to libtorch_python, which we do not link.
+inline bool is_python_error(const std::exception& error) {
+  return std::string_view(typeid(error).name()).find("python_error") != std::string_view::npos;
+}
+
 }  // namespace crosslane

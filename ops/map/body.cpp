@@ -1,11 +1,12 @@
 #include "map/body.h"
 
+#include "core/torch_versions.h"
+
 namespace crosslane::mapping {
 
 std::optional<std::string> Body::recoverable(const std::exception& error) const {
   // Python still holds such an error as pending, as when a checkpoint's hook ends a recompute.
-  const bool pending = std::string_view(typeid(error).name()).ends_with("python_error");
-  if (pending || dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+  if (is_python_error(error) || dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
       dynamic_cast<const std::bad_alloc*>(&error) != nullptr) {
     return std::nullopt;
   }

@@ -117,8 +117,10 @@ void Step::run(Passes passes, bool keep_graph) {
   const auto guarded = [&](const auto& action) {
     try {
       action();
+      return true;
     } catch (const std::exception&) {
       progress.fail(std::current_exception());
+      return false;
     }
   };
   runner_->workers_.run(
@@ -127,7 +129,7 @@ void Step::run(Passes passes, bool keep_graph) {
           model_->host_lane([&] { run_lane(tasks[lane], lane, passes, keep_graph, progress); });
         });
       },
-      [&] { guarded([&] { model_->poll(); }); });
+      [&] { return guarded([&] { model_->poll(); }); });
   // All of the caller's streams wait, as autograd orders a gradient on any device after just one.
   for (const Lane& lane : lanes) {
     StreamMark done(lane.stream());

@@ -4,6 +4,7 @@
 #include <ATen/ThreadLocalState.h>
 #include <c10/util/thread_name.h>
 #include <dlfcn.h>
+#include <pthread.h>
 #include <torch/csrc/autograd/engine.h>
 #include <unistd.h>
 
@@ -21,6 +22,9 @@ namespace {
 
 constexpr std::chrono::milliseconds kPollInterval(50);
 constexpr std::chrono::seconds kPatienceAtExit(1);
+
+/// The workers that wait, one inside another, for the job that this thread is running.
+thread_local std::vector<const Workers*> waiting_workers;
 
 /// A backward pass that fails leaves its other tasks, with their nodes and gradients, in a queue of
 /// the thread's. The engine offers only its subclasses a way to replace that.
@@ -68,19 +72,15 @@ struct Workers::Crew {
     }
   }
 
-  bool includes_this_thread() const {
-    return std::ranges::count(threads, std::this_thread::get_id(), &std::thread::get_id) > 0;
-  }
-
   pid_t process = getpid();
   std::vector<std::thread> threads;
   std::vector<std::future<void>> exits;
-  /// Callers take turns.
-  std::mutex turn;
 
   std::mutex mutex;
   std::condition_variable posted;
   std::condition_variable finished;
+  std::condition_variable vacated;
+  /// Set for as long as one caller has its turn.
   const std::function<void(size_t)>* job = nullptr;
   uint64_t rounds = 0;
   size_t busy = 0;
@@ -113,6 +113,9 @@ Workers::~Workers() {
 
 std::shared_ptr<Workers::Crew> Workers::crew() {
   static std::mutex hiring;
+  // Or a child that is forked while another thread hires would wait for that thread for ever.
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { hiring.lock(); }, [] { hiring.unlock(); }, [] { hiring.unlock(); });
   const std::scoped_lock lock(hiring);
   if (!crew_ || crew_->process != getpid()) {
     crew_ = std::make_shared<Crew>();
@@ -130,11 +133,13 @@ std::shared_ptr<Workers::Crew> Workers::crew() {
   return crew_;
 }
 
-void Workers::run(const std::function<void(size_t lane)>& job, const std::function<void()>& poll) {
-  const std::shared_ptr<Crew> hired = crew();
-  TORCH_CHECK(!hired->includes_this_thread(),
+void Workers::run(const std::function<void(size_t lane)>& job, const std::function<bool()>& poll) {
+  std::vector<const Workers*> waiting = waiting_workers;
+  TORCH_CHECK(std::ranges::count(waiting, this) == 0,
               "crosslane.Pipeline: it was called from inside one of its own stages, which would "
               "wait for itself; make a second pipeline");
+  waiting.push_back(this);
+  const std::shared_ptr<Crew> hired = crew();
   const at::ThreadLocalState modes;
   const auto cpu_lanes =
       std::ranges::count_if(lanes_, [](const Lane& lane) { return lane.device().is_cpu(); });
@@ -142,20 +147,31 @@ void Workers::run(const std::function<void(size_t lane)>& job, const std::functi
   const std::function<void(size_t)> in_modes = [&](size_t lane) {
     set_threads_of_this_thread(lanes_[lane].device().is_cpu() ? share : 1);
     const at::ThreadLocalStateGuard as_the_caller(modes);
+    waiting_workers = waiting;
     job(lane);
   };
 
-  const std::scoped_lock my_turn(hired->turn);
   std::unique_lock lock(hired->mutex);
+  const auto goes_on = [&] {
+    lock.unlock();
+    const bool answer = poll();
+    lock.lock();
+    return answer;
+  };
+  while (!hired->vacated.wait_for(lock, kPollInterval, [&] { return hired->job == nullptr; })) {
+    if (!goes_on()) {
+      return;
+    }
+  }
   hired->job = &in_modes;
   hired->busy = lanes_.size();
   ++hired->rounds;
   hired->posted.notify_all();
   while (!hired->finished.wait_for(lock, kPollInterval, [&] { return hired->busy == 0; })) {
-    lock.unlock();
-    poll();
-    lock.lock();
+    goes_on();
   }
+  hired->job = nullptr;
+  hired->vacated.notify_one();
 }
 
 }  // namespace crosslane::pipeline

@@ -17,8 +17,9 @@ class Workers {
   Workers& operator=(const Workers&) = delete;
 
   /// Runs `job` on every lane's thread, in the caller's modes, and returns when all are done.
-  /// Meanwhile it calls `poll` now and then. Neither may throw.
-  void run(const std::function<void(size_t lane)>& job, const std::function<void()>& poll);
+  /// Callers take turns. Meanwhile it calls `poll` now and then, and gives up waiting for its turn
+  /// if that returns false. Neither may throw.
+  void run(const std::function<void(size_t lane)>& job, const std::function<bool()>& poll);
 
  private:
   struct Crew;

@@ -1,3 +1,4 @@
+#include <crosslane/input_buffer.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -6,7 +7,6 @@
 #include "core/plain.h"
 #include "core/transfer.h"
 #include "core/views.h"
-#include "input_buffer/addition.h"
 #include "portal/kernels.h"
 #include "portal/ticket.h"
 
@@ -200,8 +200,8 @@ TicketAndPhony portal_copy_autograd(const at::Tensor& ticket, const at::Tensor& 
   if (holds_data(known)) {
     return portal_copy_inline(ticket, phony, prev, next, traced);
   }
-  const Lane from{std::string(prev)};
-  const Lane to{std::string(next)};
+  const Lane from(prev);
+  const Lane to(next);
   const at::Tensor anchored = source != nullptr ? anchor_backward(ticket, from) : ticket;
   c10::OptionalStreamGuard on_next;
   if (source != nullptr && !traced && has_streams(to.device())) {

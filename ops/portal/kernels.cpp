@@ -110,8 +110,8 @@ at::Tensor portal_orange_inline(const at::Tensor& ticket, const at::Tensor& /*ph
 
 TicketAndPhony portal_copy(const at::Tensor& ticket, const at::Tensor& /*phony*/,
                            std::string_view prev, std::string_view next, bool traced) {
-  const Lane from{std::string(prev)};
-  const Lane to{std::string(next)};
+  const Lane from(prev);
+  const Lane to(next);
   const Payload& source = open_ticket(ticket);
   check_source("Portal.copy", source.tensor, from);
   if (source.stream) {
@@ -127,7 +127,7 @@ TicketAndPhony portal_copy(const at::Tensor& ticket, const at::Tensor& /*phony*/
 
 TicketAndPhony portal_copy_shape(const at::Tensor& ticket, const at::Tensor& /*phony*/,
                                  std::string_view prev, std::string_view next, bool /*traced*/) {
-  check_source("Portal.copy", ticket, Lane(std::string(prev)));
+  check_source("Portal.copy", ticket, Lane(prev));
   const c10::Device device = destination(ticket, next);
   return {abstract_ticket(ticket, device), make_phony(device)};
 }

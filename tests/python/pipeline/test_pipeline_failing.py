@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 import weakref
@@ -120,6 +121,30 @@ def test_ctrl_c_stops_a_step_and_the_next_one_works(layer, way):
         signal.signal(signal.SIGINT, handler)
     assert len(calls) < 300
     assert_next_step_works(pipe, way)
+
+
+def test_ctrl_c_stops_a_caller_that_waits_for_its_turn():
+    entered, released, outcomes = threading.Event(), threading.Event(), []
+
+    def hold(x):
+        entered.set()
+        outcomes.append(released.wait(30))
+        return x
+
+    pipe = on_cpu(nn.Sequential(Apply(hold)), chunks=1)
+    first_caller = threading.Thread(target=pipe, args=(batch(),))
+    first_caller.start()
+    entered.wait()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            pipe(batch())
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        released.set()
+        first_caller.join()
+    assert outcomes == [True]
 
 
 def test_a_pipeline_that_calls_itself_is_refused():
