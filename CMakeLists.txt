@@ -2,10 +2,12 @@ cmake_minimum_required(VERSION 3.24...4.1)
 
 file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
-project(crosslane VERSION ${version} LANGUAGES CXX)
+project(crosslane VERSION ${version} LANGUAGES NONE)
+include(plugin/cmake/Compiler.cmake)
 
 set(CROSSLANE_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO, ON or OFF")
 set_property(CACHE CROSSLANE_CUDA PROPERTY STRINGS AUTO ON OFF)
+set(CROSSLANE_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize takes them")
 option(CROSSLANE_TESTS "Define the targets for tests, examples and benchmarks" OFF)
 option(CROSSLANE_GOOGLETEST "Among those, define the GoogleTest suite" ON)
 
@@ -26,6 +28,7 @@ crosslane_find_torch()
 message(STATUS "crosslane: torch ${CROSSLANE_TORCH_VERSION} in ${CROSSLANE_TORCH_LIBRARY_DIR}")
 
 include(plugin/cmake/Ccache.cmake)
+include(plugin/cmake/Sanitize.cmake)
 include(plugin/cmake/OpenMP.cmake)
 include(plugin/cmake/Cuda.cmake)
 include(plugin/cmake/Library.cmake)

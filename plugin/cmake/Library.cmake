@@ -36,6 +36,11 @@ endfunction()
 
 crosslane_add_objects(crosslane_objects ${plain_sources})
 target_precompile_headers(crosslane_objects PRIVATE ops/precompiled.h)
+target_compile_definitions(crosslane_objects PRIVATE
+  CROSSLANE_VERSION="${PROJECT_VERSION}"
+  CROSSLANE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+# GCC takes the tuples of torch's own IValue for arrays of three.
+target_compile_options(crosslane_objects PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-array-bounds>)
 # A folder is one translation unit, as most of a file's time goes to torch's templates.
 set_target_properties(crosslane_objects PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 foreach(source IN LISTS plain_sources)

@@ -11,6 +11,7 @@ import torch
 
 import crosslane as cl
 
+ROOT = Path(__file__).parents[2]
 OPS = [
     "accumulate",
     "fan_out",
@@ -104,3 +105,23 @@ assert "crosslane" not in sys.modules
 
 def test_cmake_prefix_path_holds_the_package_config():
     assert (Path(cl.cmake_prefix_path) / "crosslane" / "crosslane-config.cmake").is_file()
+
+
+def report(**env):
+    command = [sys.executable, "-m", "crosslane"]
+    lines = subprocess.check_output(command, env=os.environ | env, text=True).splitlines()
+    return {line[:20].strip(): line[21:] for line in lines}
+
+
+def test_the_module_reports_what_is_installed():
+    rows = report(OMP_NUM_THREADS="1")
+    assert f'\nversion = "{rows["crosslane"]}"\n' in (ROOT / "pyproject.toml").read_text()
+    assert rows["torch"] == torch.__version__
+    assert rows["library"] == cl.library_path
+    assert rows["lanes"].startswith("cpu:0 (")
+    has_avx2 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    assert (rows["vector instructions"] == "AVX2") == has_avx2
+
+
+def test_the_report_follows_the_instructions_that_aten_is_told_to_use():
+    assert "baseline" in report(ATEN_CPU_CAPABILITY="default")["vector instructions"]

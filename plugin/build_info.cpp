@@ -1,0 +1,27 @@
+#include <torch/library.h>
+
+#include "core/instruction_set.h"
+
+namespace crosslane::plugin {
+namespace {
+
+c10::Dict<std::string, std::string> build_info() {
+  c10::Dict<std::string, std::string> info;
+  info.insert("version", CROSSLANE_VERSION);
+  info.insert("compiler", CROSSLANE_COMPILER);
+  info.insert("vector instructions", uses_avx2() ? "AVX2" : "the compiler's baseline");
+#ifdef CROSSLANE_WITH_CUDA
+  info.insert("CUDA kernels", "built");
+#else
+  info.insert("CUDA kernels", "not built; CUDA tensors take the ATen path");
+#endif
+  return info;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(crosslane, m) {
+  m.def("_build_info() -> Dict(str, str)", build_info);
+}
+
+}  // namespace crosslane::plugin

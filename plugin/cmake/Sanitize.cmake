@@ -1,0 +1,9 @@
+# Builds everything with the sanitizers that CROSSLANE_SANITIZE lists.
+
+if(CROSSLANE_SANITIZE)
+  # Line tables alone: full debug information for torch's templates doubles the time to build.
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -fno-omit-frame-pointer")
+  add_compile_options(-fsanitize=${CROSSLANE_SANITIZE} -fno-sanitize-recover=all)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${CROSSLANE_SANITIZE})
+endif()
