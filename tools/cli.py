@@ -5,11 +5,12 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from tools import gpu, lint, testing, workspace
+from tools import fuzz, gpu, installs, lint, sanitize, testing, workspace
+from tools.environment import Torch
 from tools.shell import ROOT, DevError
 
 
-def _build(arguments: list[str]) -> None:
+def _build(torch: Torch | None, arguments: list[str]) -> None:
     """Build the library and install it into the Python package in this tree."""
     parser = argparse.ArgumentParser(prog="./dev build", description=_build.__doc__)
     parser.add_argument(
@@ -19,10 +20,10 @@ def _build(arguments: list[str]) -> None:
         help="also build crosslane_tests, crosslane_sim, a C++ program by its name, or everything",
     )
     targets = parser.parse_args(arguments).targets
-    workspace.local().build(*targets)
+    workspace.local(torch).build(*targets)
 
 
-def _test(arguments: list[str]) -> None:
+def _test(torch: Torch | None, arguments: list[str]) -> None:
     """Build everything and run the tests. Arguments go to pytest, and leave GoogleTest out."""
     parser = argparse.ArgumentParser(
         prog="./dev test",
@@ -31,34 +32,34 @@ def _test(arguments: list[str]) -> None:
         allow_abbrev=False,
     )
     _, pytest_arguments = parser.parse_known_args(arguments)
-    testing.run_suites(workspace.local("models"), pytest_arguments)
+    testing.run_suites(workspace.local(torch, "models"), pytest_arguments)
 
 
-def _lint(arguments: list[str]) -> None:
+def _lint(torch: Torch | None, arguments: list[str]) -> None:
     """Run clang-format, ruff, mypy and clang-tidy."""
     parser = argparse.ArgumentParser(prog="./dev lint", description=_lint.__doc__)
     parser.add_argument("--fix", action="store_true", help="format, and apply ruff's safe fixes")
     parser.add_argument("paths", nargs="*", type=Path, help="files or folders (default: all)")
     options = parser.parse_args(arguments)
-    lint.run_linters(workspace.local("lint"), options.paths, fix=options.fix)
+    lint.run_linters(workspace.local(torch, "lint"), options.paths, fix=options.fix)
 
 
-def _demo(arguments: list[str]) -> None:
+def _demo(torch: Torch | None, arguments: list[str]) -> None:
     """Train a small U-Net to denoise photographs: [--images DIR]."""
-    space = workspace.local()
+    space = workspace.local(torch)
     space.build()
     # Run from the caller's folder, where a relative --images means what they typed.
     space.run_python(ROOT / "examples" / "denoise.py", *arguments, cwd=Path.cwd())
 
 
-def _bench(arguments: list[str]) -> None:
+def _bench(torch: Torch | None, arguments: list[str]) -> None:
     """Measure crosslane against its peers: [name ...]."""
-    space = workspace.local("peers", "models")
+    space = workspace.local(torch, "peers", "models")
     space.build()
     space.run_python("-m", "benchmarks", *arguments)
 
 
-def _gpu(arguments: list[str]) -> None:
+def _gpu(torch: Torch | None, arguments: list[str]) -> None:
     """Build, test and measure with the Python and torch already installed, with no network."""
     parser = argparse.ArgumentParser(prog="./dev gpu", description=_gpu.__doc__, allow_abbrev=False)
     parser.add_argument("step", nargs="?", choices=gpu.STEPS, help="one step (default: all)")
@@ -66,27 +67,82 @@ def _gpu(arguments: list[str]) -> None:
         "arguments", nargs=argparse.REMAINDER, help="targets, pytest arguments or benchmark names"
     )
     options = parser.parse_args(arguments)
+    if torch:
+        raise DevError("./dev gpu takes no --torch; run `PYTHON dev gpu` with a Python that has it")
     gpu.run_steps([options.step] if options.step else list(gpu.STEPS), options.arguments)
 
 
-_COMMANDS: dict[str, Callable[[list[str]], None]] = {
+def _sanitize(torch: Torch | None, arguments: list[str]) -> None:
+    """Run the C++ tests under ASan with UBSan, and under TSan."""
+    parser = argparse.ArgumentParser(prog="./dev sanitize", description=_sanitize.__doc__)
+    parser.add_argument("only", nargs="?", choices=sanitize.SANITIZERS, help="default: both")
+    only = parser.parse_args(arguments).only
+    sanitize.run_sanitizers(workspace.local(torch), [only] if only else list(sanitize.SANITIZERS))
+
+
+def _fuzz(torch: Torch | None, arguments: list[str]) -> None:
+    """Fuzz the parser of map bodies."""
+    parser = argparse.ArgumentParser(prog="./dev fuzz", description=_fuzz.__doc__)
+    parser.add_argument("--minutes", type=float, default=20, help="default: %(default)s")
+    parser.add_argument("inputs", nargs="*", type=Path, help="run these files once instead")
+    options = parser.parse_args(arguments)
+    fuzz.run_fuzzer(workspace.local(torch), options.minutes, options.inputs)
+
+
+def _soak(torch: Torch | None, arguments: list[str]) -> None:
+    """Run 10,000 pipeline steps with injected faults: [--steps N] [--seed N]."""
+    space = workspace.local(torch)
+    space.build()
+    space.run_python(ROOT / "tests" / "soak" / "soak.py", *arguments)
+
+
+def _installs(torch: Torch | None, arguments: list[str]) -> None:
+    """Install the last commit in each way that a user can, outside the tree, and run the demo."""
+    parser = argparse.ArgumentParser(prog="./dev installs", description=_installs.__doc__)
+    parser.add_argument("routes", nargs="*", metavar="route", help=", ".join(installs.ROUTES))
+    routes = parser.parse_args(arguments).routes
+    if unknown := [route for route in routes if route not in installs.ROUTES]:
+        parser.error(f"{unknown[0]} is not one of {', '.join(installs.ROUTES)}")
+    installs.check_routes(torch, routes or list(installs.ROUTES))
+
+
+_COMMANDS: dict[str, Callable[[Torch | None, list[str]], None]] = {
     "demo": _demo,
     "test": _test,
     "bench": _bench,
     "lint": _lint,
     "build": _build,
     "gpu": _gpu,
+    "sanitize": _sanitize,
+    "fuzz": _fuzz,
+    "soak": _soak,
+    "installs": _installs,
 }
 
 
 def main(arguments: list[str]) -> int:
-    if not arguments or arguments[0] not in _COMMANDS:
-        print("usage: ./dev COMMAND [--help]\n")
-        for name, command in _COMMANDS.items():
-            print(f"  {name:6} {command.__doc__}")
-        return 0 if arguments in (["-h"], ["--help"]) else 2
+    parser = argparse.ArgumentParser(
+        prog="./dev",
+        usage="%(prog)s [--torch VERSION] COMMAND [--help]",
+        epilog="commands:\n"
+        + "\n".join(f"  {name:9} {command.__doc__}" for name, command in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--torch",
+        metavar="VERSION",
+        help="another torch than the pinned one: 2.11 is PyPI's, 2.12-cpu is conda-forge's",
+    )
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    if not arguments:
+        parser.print_help()
+        return 2
+    options = parser.parse_args(arguments)
     try:
-        _COMMANDS[arguments[0]](arguments[1:])
+        torch = Torch.named(options.torch) if options.torch else None
+        _COMMANDS[options.command](torch, options.arguments)
     except DevError as error:
         print(f"dev: {error}", file=sys.stderr)
         return 1

@@ -1,35 +1,85 @@
-"""The local environment, .venv, at the versions pinned in requirements/."""
+"""Python environments, at the versions pinned in requirements/ or with another torch."""
 
+import re
+import shutil
 import sys
+from dataclasses import dataclass
+from pathlib import Path
 
 from tools import system
-from tools.shell import BUILD, ROOT, announce, holds, locked, run
+from tools.shell import BUILD, ROOT, DevError, announce, holds, locked, run
 
 VENV = ROOT / ".venv"
-PYTHON = VENV / "bin" / "python"
+
+# These two are built for each other, so another torch brings its own torchvision.
+_TORCH_PINS = re.compile(r"^(torch|torchvision)==.*$", re.MULTILINE)
 
 
-def prepare(*extras: str) -> None:
-    """Makes .venv hold requirements/base.txt and the named extras. Instant if it already does."""
-    with locked(BUILD / "environment.lock"):
-        if not (VENV / "bin" / "pip").exists() or not PYTHON.exists():
+@dataclass(frozen=True)
+class Torch:
+    """A torch other than the pinned one: from PyPI, or conda-forge's CPU-only build."""
+
+    version: str
+    cpu_only: bool
+
+    @classmethod
+    def named(cls, name: str) -> "Torch":
+        match = re.fullmatch(r"(\d+\.\d+(?:\.\d+)?)(-cpu)?", name)
+        if not match:
+            raise DevError(f"--torch takes a version such as 2.11 or 2.12-cpu, not {name!r}")
+        return cls(match[1], cpu_only=bool(match[2]))
+
+    @property
+    def folder(self) -> Path:
+        return BUILD / f"torch-{self.version}{'-cpu' if self.cpu_only else ''}"
+
+
+def prepare(torch: Torch | None, *extras: str) -> Path:
+    """Returns a Python with requirements/base.txt and the extras. Instant if there is one."""
+    prefix = torch.folder / "environment" if torch else VENV
+    python = prefix / "bin" / "python"
+    with locked((torch.folder if torch else BUILD) / "environment.lock"):
+        if not (prefix / "bin" / "pip").exists() or not python.exists():
             # Said now rather than after gigabytes have been downloaded.
             system.require_compiler()
-            system.require_venv_module()
-            announce("creating .venv")
-            run(sys.executable, "-m", "venv", VENV)
+            announce(f"creating {prefix.relative_to(ROOT)}")
+            if torch and torch.cpu_only:
+                _create_from_conda_forge(prefix, torch.version)
+            else:
+                create_venv(prefix)
         for group in ("base", *extras):
-            _install(group)
-        _import_from_tree()
+            _install(prefix, group, torch)
+        if not torch:
+            _import_from_tree()
+    return python
 
 
-def _install(group: str) -> None:
-    requirements = ROOT / "requirements" / f"{group}.txt"
-    stamp = VENV / f"installed-{group}.txt"
-    if not holds(stamp, requirements.read_text()):
-        announce(f"installing requirements/{group}.txt into .venv")
-        run(PYTHON, "-m", "pip", "install", "--disable-pip-version-check", "-r", requirements)
-        stamp.write_text(requirements.read_text())
+def create_venv(prefix: Path) -> None:
+    system.require_venv_module()
+    run(sys.executable, "-m", "venv", prefix)
+
+
+def _create_from_conda_forge(prefix: Path, version: str) -> None:
+    conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
+    if not conda:
+        raise DevError("the CPU-only torch is conda-forge's. Install micromamba, mamba or conda.")
+    python = f"python={sys.version_info.major}.{sys.version_info.minor}"
+    packages = (python, "pip", f"pytorch={version}.*=cpu*", "torchvision")
+    run(conda, "create", "-y", "-p", prefix, "--override-channels", "-c", "conda-forge", *packages)
+
+
+def _install(prefix: Path, group: str, torch: Torch | None) -> None:
+    requirements = (ROOT / "requirements" / f"{group}.txt").read_text()
+    if torch:
+        requirements = _TORCH_PINS.sub(r"\1", requirements) + f"torch=={torch.version}.*\n"
+    stamp = prefix / f"installed-{group}.txt"
+    if not holds(stamp, requirements):
+        announce(f"installing requirements/{group}.txt into {prefix.relative_to(ROOT)}")
+        wanted = prefix / f"wanted-{group}.txt"
+        wanted.write_text(requirements)
+        pip = (prefix / "bin" / "python", "-m", "pip", "--disable-pip-version-check")
+        run(*pip, "install", "-r", wanted)
+        wanted.replace(stamp)
 
 
 def _import_from_tree() -> None:

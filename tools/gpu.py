@@ -1,14 +1,13 @@
 """./dev gpu: for a borrowed machine that has its own torch, no network and little time."""
 
 import importlib.util
-import shutil
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
 from tools.shell import BUILD, DevError, announce, run_all
-from tools.workspace import INSTALLED_FOLDERS, SOURCE_PACKAGE, Workspace
+from tools.workspace import Workspace
 
 STEPS = ("build", "test", "bench")
 
@@ -35,7 +34,6 @@ def run_steps(steps: list[str], arguments: list[str]) -> None:
     space = _workspace(architectures)
 
     announce("build")
-    _copy_python_sources(space)
     space.build(*(arguments if steps == ["build"] else []))
 
     device = "cuda" if architectures else "cpu"
@@ -52,13 +50,4 @@ def _workspace(architectures: str) -> Workspace:
     options = ["-DCROSSLANE_GOOGLETEST=OFF"]
     if architectures:
         options.append(f"-DCMAKE_CUDA_ARCHITECTURES={architectures}")
-    folder = BUILD / "gpu"
-    return Workspace(Path(sys.executable), folder, folder / "python" / "crosslane", tuple(options))
-
-
-def _copy_python_sources(space: Workspace) -> None:
-    """Gives this build a package of its own, since the tree's library may be for another torch."""
-    for stale in list(space.package_dir.rglob("*.py")):
-        stale.unlink()
-    ignore = shutil.ignore_patterns("__pycache__", *INSTALLED_FOLDERS)
-    shutil.copytree(SOURCE_PACKAGE, space.package_dir, ignore=ignore, dirs_exist_ok=True)
+    return Workspace.inside(BUILD / "gpu", Path(sys.executable), tuple(options))

@@ -22,6 +22,11 @@ class Workspace:
     package_dir: Path
     cmake_options: tuple[str, ...] = ()
 
+    @classmethod
+    def inside(cls, folder: Path, python: Path, cmake_options: tuple[str, ...] = ()) -> "Workspace":
+        """A build with a package of its own, since the tree's library is for the usual torch."""
+        return cls(python, folder, folder / "python" / "crosslane", cmake_options)
+
     @property
     def env(self) -> dict[str, str]:
         """The environment in which commands find this workspace's tools, package and programs."""
@@ -77,12 +82,19 @@ class Workspace:
         run("cmake", "--install", self.build_dir, "--prefix", stage, env=self.env, quiet=True)
         for folder in INSTALLED_FOLDERS:
             _mirror(stage / folder, self.package_dir / folder)
+        if self.package_dir != SOURCE_PACKAGE:
+            for stale in list(self.package_dir.rglob("*.py")):
+                stale.unlink()
+            ignore = shutil.ignore_patterns("__pycache__", *INSTALLED_FOLDERS)
+            shutil.copytree(SOURCE_PACKAGE, self.package_dir, ignore=ignore, dirs_exist_ok=True)
 
 
-def local(*extras: str) -> Workspace:
-    """The usual workspace: .venv, build/, and the package in the source tree."""
-    environment.prepare(*extras)
-    return Workspace(environment.PYTHON, BUILD, SOURCE_PACKAGE)
+def local(torch: environment.Torch | None, *extras: str) -> Workspace:
+    """With the pinned torch, this is .venv, build/, and the package in the source tree."""
+    python = environment.prepare(torch, *extras)
+    if torch:
+        return Workspace.inside(torch.folder, python)
+    return Workspace(python, BUILD, SOURCE_PACKAGE)
 
 
 def _prepend(folder: Path, variable: str) -> str:
