@@ -1,0 +1,1 @@
+"""Calls of the library's ops and classes that go past the Python front, for test_wrong_calls."""

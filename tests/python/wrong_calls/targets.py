@@ -1,0 +1,302 @@
+"""A valid call of every op, constructor and method. Wrong calls are these with a part replaced.
+
+An op goes by its name, and a method by "Class.method".
+"""
+
+import contextlib
+import functools
+from types import SimpleNamespace
+
+import torch
+from torch.utils import _pytree as pytree
+
+import crosslane as cl
+from crosslane._map_body import Body
+
+ops, classes = torch.ops.crosslane, torch.classes.crosslane
+
+BODY = """crosslane.body 1
+slice $0 [?]
+arg $1 [?]
+%0 = aten::mul.Tensor($0, $1)
+return (%0)
+"""
+LANES = ["cpu:0", "cpu:1"]
+CLASS_PREFIX = "__torch__.torch.classes.crosslane."
+
+
+def leaf(*shape):
+    """A tensor like a parameter after backward. By default, it has four rows of three."""
+    tensor = torch.ones(shape or (4, 3), requires_grad=True)
+    tensor.grad = torch.ones_like(tensor)
+    return tensor
+
+
+def phony():
+    return cl.fork(leaf())[1]
+
+
+def ticket():
+    return ops.portal_blue(leaf())[0]
+
+
+def mailbox():
+    return classes.Portal._put_grad(None, torch.ones(4, 3))
+
+
+def rows():
+    return torch.tensor([0, 2, 2, 1])
+
+
+def body_handle():
+    return Body(lambda x: x * 2, None, ()).__enter__()
+
+
+def keeper():
+    """What stands for a Python model, whose stages each double their one value."""
+    tensor = torch.empty(0)
+    tensor.call = SimpleNamespace(
+        run=lambda stage, chunk, phase, inputs: [[(inputs[0][0] * 2).sum()]],
+        gradients_ready=lambda stage, leaves, grads: None,
+    )
+    return tensor
+
+
+def micro_batches():
+    return [[[leaf()]], [[leaf()]]]
+
+
+def saved(name):
+    return method_of(make(name), "__getstate__")()
+
+
+def plan_options():
+    return [0.5] * len(classes._OptimizerPlan.option_names())
+
+
+def plan_state():
+    return [*torch.ones(3, 4, 3).unbind(), torch.zeros(())]
+
+
+def _each(prefix, names, arguments):
+    return {prefix + name: arguments for name in names.split()}
+
+
+VALID = {
+    "fork": lambda: [leaf()],
+    "_phony_of": lambda: [leaf()],
+    "join": lambda: [leaf(), phony()],
+    "copy": lambda: [leaf(), *LANES, False],
+    "wait": lambda: [leaf(), *LANES],
+    "portal_blue": lambda: [leaf(), mailbox(), False],
+    "portal_orange": lambda: [ticket(), phony(), False],
+    "portal_copy": lambda: [ticket(), phony(), *LANES, False],
+    "input_buffer_add": lambda: [leaf(), leaf(), *LANES, False],
+    "accumulate": lambda: [[leaf(), leaf()]],
+    "fan_out": lambda: [leaf(), 2],
+    "map": lambda: [BODY, [leaf()], [leaf(3)], 2, torch.tensor(7)],
+    "_map_backward": lambda: [*VALID["map"](), [torch.ones(4, 3)], [0], [0, 1]],
+    "_packed_assign": lambda: [leaf(), "assign_add", leaf(), "it"],
+    "_packed_scatter": lambda: [leaf(), "scatter_div", rows(), leaf(), "it"],
+    "_run_body": lambda: [body_handle(), [leaf()]],
+    "_describe_body": lambda: [body_handle(), "slice", 0],
+    "_run_stage": lambda: [keeper(), 0, 0, 0, [[leaf()]]],
+    "_gradients_ready": lambda: [keeper(), 0, [leaf()], [leaf()]],
+    "_annotate_error": lambda: ["a note"],
+    **_each("", "_is_exporting _handle_signals _host_lane", list),
+    "_bare": lambda: [leaf()],
+    #
+    "Lane.__init__": lambda: ["cpu:1"],
+    "Lane._of_stream": lambda: [torch.device("cpu"), 0],
+    "Lane.__setstate__": lambda: [saved("Lane")],
+    **_each("Lane.", "name device _stream _current __getstate__", list),
+    "_LaneBlock.enter": lambda: ["cpu:1"],
+    **_each("_LaneBlock.", "__init__ leave", list),
+    #
+    **_each("Portal.", "__init__ put_tensor", lambda: [leaf(), 9]),
+    "Portal.blue": list,
+    "Portal.copy": lambda: [*LANES, phony()],
+    "Portal.orange": lambda: [phony()],
+    "Portal.put_grad": lambda: [torch.ones(4, 3)],
+    **_each("Portal.", "tensor tensor_life check_tensor_life use_tensor grad use_grad", list),
+    "Portal._put_grad": lambda: [mailbox(), torch.ones(4, 3)],
+    **_each("Portal.", "_grad _use_grad", lambda: [mailbox()]),
+    #
+    "InputBuffer.__init__": lambda: [2],
+    "InputBuffer._from_tensors": lambda: [[leaf(), leaf()]],
+    "InputBuffer.add": lambda: [0, leaf(), *LANES],
+    "InputBuffer.__getitem__": lambda: [0],
+    **_each("InputBuffer.", "__len__ variables", list),
+    #
+    "PackedVariable.__init__": lambda: [[leaf(), leaf()], [*LANES], "it"],
+    "PackedVariable.__setstate__": lambda: [saved("PackedVariable")],
+    **_each("PackedVariable.", "get_var_on_device on_device broadcast", lambda: ["cpu:1"]),
+    **_each("PackedVariable.", "assign assign_add assign_sub", lambda: [leaf()]),
+    **_each("PackedVariable.scatter_", "add sub mul div min max update", lambda: [rows(), leaf()]),
+    **_each(
+        "PackedVariable.",
+        "name_getter devices_getter device_getter shape_getter dtype_getter requires_grad_getter "
+        "is_initialized value var get_var_on_current_device all_reduce reduce_grads __getstate__",
+        list,
+    ),
+    #
+    "CapturedOptimizer.__init__": lambda: ["AdamW", [leaf(), leaf(3)], {"lr": 0.5}, 1.0],
+    "CapturedOptimizer.__setstate__": lambda: [saved("CapturedOptimizer")],
+    "CapturedOptimizer.set_option": lambda: ["amsgrad", 1.0],
+    **_each("CapturedOptimizer.", "step grad_norm __getstate__ zero_grad", list),
+    #
+    "_OptimizerPlan.__init__": lambda: [1, [[leaf()]]],
+    "_OptimizerPlan.set_states": lambda: [[0], plan_state(), False],
+    "_OptimizerPlan.step": lambda: [plan_options(), [None], 1.0, torch.ones(()), torch.zeros(())],
+    "_OptimizerPlan.option_names": list,
+    "_OptimizerPlan.clip": lambda: [[leaf(), leaf(3)], 1.0, torch.ones(())],
+    #
+    "_PythonMap.run": lambda: [body_handle(), 0, [leaf()], 2],
+    **_each("_PythonMap.", "explain trace", lambda: [body_handle(), [leaf()], 2]),
+    "_PythonMap.trace_closed": lambda: [body_handle(), [leaf()], 1],
+    "_PythonMap.cache_use": list,
+    #
+    "_PipelineModel.__init__": lambda: [
+        keeper(),
+        [[-1, 0], [0, 1], [1, 2]],
+        [[leaf()], []],
+        [["count"], []],
+        [[torch.zeros(())], []],
+    ],
+    **_each("_PipelineModel.", "record spans report_gradients run_tasks rethrow", list),
+    "_PipelineRunner.__init__": lambda: [2, [*LANES], "1f1b", "always"],
+    "_PipelineRunner.lanes": list,
+    "_PipelineRunner.schedule": lambda: [2],
+    "_PipelineRunner.forward": lambda: [make("_PipelineModel"), micro_batches()],
+    "_PipelineRunner.train_step": lambda: [
+        make("_PipelineModel"),
+        micro_batches(),
+        [1.0, 1.0],
+        torch.ones(()),
+    ],
+}
+
+# It lends its fallbacks to the other ops, and has no kernel.
+NEVER_SUCCEEDS = "_bare"
+
+# Python implements these for the CPU, and no argument leads the dispatcher there.
+_WITHOUT_TENSORS = {
+    "_annotate_error",
+    "_describe_body",
+    "_handle_signals",
+    "_host_lane",
+    "_is_exporting",
+}
+
+# The calls that bring a new object to the state in which its methods have most to do.
+_FIRST_CALLS = {
+    "Portal": ["blue", "put_grad"],
+    "InputBuffer": ["add"],
+    "CapturedOptimizer": ["step"],
+    "_OptimizerPlan": ["set_states"],
+}
+
+
+@functools.cache
+def registered_schemas():
+    """The schema of each op and method that torch knows of, by the names in `VALID`."""
+    found = {}
+    for full_name in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = full_name.partition("::")
+        if namespace == "crosslane":
+            op, _, overload = name.partition(".")
+            found[name] = getattr(getattr(ops, op), overload or "default")._schema
+    loose = []
+    for schema in torch._C._jit_get_custom_class_schemas():
+        first = str(schema.arguments[0].type) if schema.arguments else ""
+        if first.startswith(CLASS_PREFIX):
+            found[f"{first.removeprefix(CLASS_PREFIX)}.{schema.name}"] = schema
+        else:
+            loose.append(schema)
+    # A static method's schema does not name its class.
+    for owner in {name.partition(".")[0] for name in (*found, *VALID) if "." in name}:
+        for schema in loose:
+            if is_static(owner, schema.name):
+                found[f"{owner}.{schema.name}"] = schema
+    return found
+
+
+def is_static(owner, method):
+    return not method.startswith("__") and hasattr(getattr(classes, owner), method)
+
+
+def parameters_of(name):
+    """The schema's arguments, without `self`."""
+    owner, _, method = name.rpartition(".")
+    arguments = registered_schemas()[name].arguments
+    return arguments[1:] if owner and not is_static(owner, method) else arguments
+
+
+def method_of(instance, method):
+    # Python's own __getstate__ and __len__ would hide the registered ones.
+    return instance._get_method(method)
+
+
+def make(owner):
+    instance = getattr(classes, owner)(*VALID[f"{owner}.__init__"]())
+    for method in _FIRST_CALLS.get(owner, []):
+        method_of(instance, method)(*VALID[f"{owner}.{method}"]())
+    return instance
+
+
+def _on_cpu(op, *arguments):
+    with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.CPU):
+        return op(*arguments)
+
+
+def call(name, change, mode):
+    """Makes the valid call with changed arguments. Only the call itself is in the mode.
+
+    Returns the result, and the object that was called or made, if there is one.
+    """
+    owner, _, method = name.rpartition(".")
+    instance = None
+    if name in _WITHOUT_TENSORS:
+        function = functools.partial(_on_cpu, getattr(ops, name))
+    elif not owner:
+        function = getattr(ops, name)
+    elif method == "__init__":
+        function = getattr(classes, owner)
+    elif is_static(owner, method):
+        function = getattr(getattr(classes, owner), method)
+    else:
+        instance = make(owner)
+        function = method_of(instance, method)
+    arguments = change(VALID[name]())
+    with mode():
+        result = function(*arguments)
+    return (None, result) if method == "__init__" else (result, instance)
+
+
+def backward_from(result):
+    """Runs backward from each tensor in a result that has a graph, and reads the others."""
+    for tensor in pytree.tree_leaves(result):
+        if isinstance(tensor, torch.Tensor):
+            copy = tensor.clone()
+            if copy.requires_grad:
+                copy.backward(copy.detach(), retain_graph=True)
+
+
+_USES = {
+    "Portal": ["blue", "copy", "orange", "put_grad", "use_grad", "tensor"],
+    "InputBuffer": ["add", "variables"],
+    "PackedVariable": ["scatter_div", "assign_add", "all_reduce", "reduce_grads", "broadcast"],
+    "CapturedOptimizer": ["step", "__getstate__", "zero_grad"],
+    "_OptimizerPlan": ["step", "set_states", "step"],
+    "_PipelineRunner": ["forward"],
+    "_LaneBlock": ["leave"],
+}
+
+
+def go_on_with(owner, instance):
+    """Uses an object that has accepted something odd, as the harm may come only later."""
+    if owner == "_PipelineModel":
+        backward_from(make("_PipelineRunner").forward(instance, micro_batches()))
+    for method in _USES.get(owner, []):
+        with contextlib.suppress(Exception):
+            backward_from(method_of(instance, method)(*VALID[f"{owner}.{method}"]()))
