@@ -27,6 +27,21 @@ void run_fallback(c10::DispatchKey key, const c10::OperatorHandle& op, c10::Disp
   bare.getComputedKernelForDispatchKey(key).callBoxed(op, keys, stack);
 }
 
+void check_results_are_meta(const c10::OperatorHandle& op, const Stack& stack) {
+  const auto& returns = op.schema().returns();
+  const auto results = torch::jit::last(stack, returns.size());
+  for (size_t index = 0; index < returns.size(); ++index) {
+    const c10::IValue& result = results[index];
+    const auto tensors =
+        result.isTensor() ? std::vector{result.toTensor()} : result.toTensorVector();
+    TORCH_CHECK_VALUE(
+        returns[index].alias_info() != nullptr ||
+            std::ranges::all_of(tensors, &at::Tensor::is_meta),
+        "crosslane.", op.schema().name().substr(op.schema().name().rfind(':') + 1),
+        ": some arguments are on the meta device and others have data; put all or none on meta");
+  }
+}
+
 void run_below_functionalization(const c10::OperatorHandle& op, Stack& stack) {
   convert_tensors(stack, op.schema().arguments().size(), [](const at::Tensor& tensor) {
     if (!tensor.defined() || !functionalization::isFunctionalTensor(tensor)) {

@@ -64,6 +64,33 @@ void transform_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
   }
 }
 
+void check_results_are_meta(const c10::OperatorHandle& op, const Stack& stack);
+
+/// One meta argument is enough to come here, and a new result on another device would be unwritten.
+template <auto kShape>
+void meta_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  call_boxed<kShape>(op, keys, stack);
+  check_results_are_meta(op, *stack);
+}
+
+template <typename Argument>
+void check_given(const char* op, size_t position, const Argument& argument) {
+  if constexpr (std::is_same_v<Argument, at::Tensor>) {
+    TORCH_CHECK_TYPE(argument.defined(), "crosslane.", op, ": argument ", position,
+                     " is None; pass a tensor");
+  }
+}
+
+/// PyTorch lets None through for a tensor.
+template <auto kFunction, typename Result, typename... Arguments>
+auto refusing_none(const char* op, Result (* /*signature*/)(Arguments...)) {
+  return [op](Arguments... arguments) -> Result {
+    size_t position = 0;
+    (check_given(op, position++, arguments), ...);
+    return kFunction(arguments...);
+  };
+}
+
 /// Registers the kernels of one op.
 class Kernels {
  public:
@@ -71,7 +98,7 @@ class Kernels {
 
   template <auto kFunction>
   Kernels& on(c10::DispatchKey key) {
-    library_.impl(name_, torch::dispatch(key, TORCH_FN(kFunction)));
+    library_.impl(name_, torch::dispatch(key, refusing_none<kFunction>(name_, kFunction)));
     return *this;
   }
 
@@ -92,7 +119,7 @@ class Kernels {
 
   template <Prepare kPrepare, auto kShape>
   Kernels& proxy_and_shape() {
-    on<kShape>(c10::DispatchKey::Meta);
+    boxed<&meta_kernel<kShape>>(c10::DispatchKey::Meta);
     return boxed<&python_kernel<kPrepare, kShape>>(c10::DispatchKey::Python);
   }
 

@@ -12,9 +12,15 @@ using optimizer::kOptions;
 using optimizer::kStateSlots;
 using Tensors = std::vector<at::Tensor>;
 
+optimizer::Rule rule_numbered(int64_t number) {
+  TORCH_CHECK_VALUE(number >= 0 && number <= static_cast<int64_t>(optimizer::Rule::kAdagrad),
+                    "crosslane.capture_optimizer: there is no rule ", number);
+  return static_cast<optimizer::Rule>(number);
+}
+
 struct PythonPlan : torch::CustomClassHolder {
   PythonPlan(int64_t rule, const std::vector<Tensors>& groups)
-      : plan(static_cast<optimizer::Rule>(std::clamp<int64_t>(rule, 0, 3)), groups) {}
+      : plan(rule_numbered(rule), groups) {}
 
   optimizer::Plan plan;
 };
@@ -24,6 +30,9 @@ using PlanPtr = c10::intrusive_ptr<PythonPlan>;
 /// `tensors` holds each parameter's slots and then its step counter.
 void set_states(const PlanPtr& self, const std::vector<int64_t>& parameters,
                 const std::vector<MaybeTensor>& tensors, bool first_momentum) {
+  TORCH_CHECK_VALUE(tensors.size() == parameters.size() * (kStateSlots + 1),
+                    "crosslane.capture_optimizer: got ", tensors.size(), " state tensors for ",
+                    parameters.size(), " parameters");
   size_t next = 0;
   for (const int64_t parameter : parameters) {
     optimizer::ParameterState state{.first_momentum = first_momentum};
@@ -39,6 +48,9 @@ void set_states(const PlanPtr& self, const std::vector<int64_t>& parameters,
 std::tuple<int64_t, std::string, std::vector<int64_t>, MaybeTensor> step(
     const PlanPtr& self, const std::vector<double>& options, const std::vector<MaybeTensor>& lrs,
     std::optional<double> max_grad_norm, MaybeTensor grad_scale, MaybeTensor found_inf) {
+  TORCH_CHECK_VALUE(options.size() == lrs.size() * kOptions.size(),
+                    "crosslane.capture_optimizer: got ", options.size(), " options for ",
+                    lrs.size(), " groups");
   optimizer::StepSettings settings{
       {}, max_grad_norm, or_undefined(std::move(grad_scale)), or_undefined(std::move(found_inf))};
   size_t next = 0;

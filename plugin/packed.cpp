@@ -124,6 +124,12 @@ TORCH_LIBRARY_FRAGMENT(crosslane, m) {
       "_packed_scatter(Tensor(a!) component, str how, Tensor indices, Tensor updates, str who) "
       "-> ()",
       &kernels::packed_scatter);
+  // PyTorch's fallbacks for these keys corrupt the heap unless a written argument is returned.
+  for (const char* name : {"_packed_assign", "_packed_scatter"}) {
+    for (const auto key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
+      m.impl(name, torch::dispatch(key, torch::CppFunction::makeFallthrough()));
+    }
+  }
 }
 
 }  // namespace crosslane::plugin

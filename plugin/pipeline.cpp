@@ -24,14 +24,19 @@ class PythonModel final : public pipeline::Model, public torch::CustomClassHolde
               Bundles stage_parameters, const std::vector<Names>& buffer_names,
               const Bundles& stage_buffers)
       : keeper_(std::move(keeper)) {
+    TORCH_CHECK_TYPE(keeper_.defined(), "crosslane.Pipeline: the keeper is None");
+    const auto count = [](const auto& list) { return list.size(); };
+    TORCH_CHECK_VALUE(c10::fmap(buffer_names, count) == c10::fmap(stage_buffers, count),
+                      "crosslane.Pipeline: each buffer needs one name");
     for (const std::vector<int64_t>& route : routes) {
-      channels.push_back({route.at(0), {route.begin() + 1, route.end()}});
+      TORCH_CHECK_VALUE(!route.empty(), "crosslane.Pipeline: a channel has no writer");
+      channels.push_back({route[0], {route.begin() + 1, route.end()}});
     }
     parameters = std::move(stage_parameters);
     for (size_t stage = 0; stage < stage_buffers.size(); ++stage) {
       NamedTensors& named = buffers.emplace_back();
       for (size_t index = 0; index < stage_buffers[stage].size(); ++index) {
-        named.emplace_back(buffer_names.at(stage).at(index), stage_buffers[stage][index]);
+        named.emplace_back(buffer_names[stage][index], stage_buffers[stage][index]);
       }
     }
   }
@@ -146,8 +151,11 @@ TORCH_LIBRARY_FRAGMENT(crosslane, m) {
       .def("lanes", [](const RunnerPtr& self) { return names_of(self->runner->stage_lanes()); })
       .def("schedule",
            [](const RunnerPtr& self, int64_t chunks) {
-             const auto lanes =
-                 self->runner->tasks(pipeline::Passes::kBoth, std::max<int64_t>(chunks, 0));
+             constexpr int64_t kMostChunks = 1 << 20;
+             TORCH_CHECK_VALUE(chunks >= 0 && chunks <= kMostChunks,
+                               "crosslane.Pipeline: chunks is ", chunks,
+                               "; a schedule is listed for 0 to ", kMostChunks);
+             const auto lanes = self->runner->tasks(pipeline::Passes::kBoth, chunks);
              return c10::fmap(
                  lanes, [](const auto& tasks) { return c10::fmap(tasks, pipeline::to_string); });
            })

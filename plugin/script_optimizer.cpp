@@ -110,6 +110,9 @@ class ScriptOptimizer : public torch::CustomClassHolder, optimizer::Host {
     const auto& [version, kind, params, options, max_grad_norm, tensors] = saved;
     TORCH_CHECK_VALUE(version == kOptimizerVersion, kPrefix,
                       "this one was saved in format version ", version, "; upgrade crosslane");
+    TORCH_CHECK_VALUE(tensors.size() == params.size() * (optimizer::kStateSlots + 1), kPrefix,
+                      "this one was saved with ", tensors.size(), " state tensors for ",
+                      params.size(), " parameters; the file is damaged");
     auto restored = c10::make_intrusive<ScriptOptimizer>(kind, params, options, max_grad_norm);
     size_t next = 0;
     for (optimizer::ParameterState& state : restored->states_) {

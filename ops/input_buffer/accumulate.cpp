@@ -156,6 +156,9 @@ at::Tensor accumulate_autograd(at::TensorList tensors) {
 
 void check_fan_out(int64_t n) {
   TORCH_CHECK_VALUE(n >= 0, "crosslane.fan_out: n is ", n, "; it cannot be negative");
+  constexpr int64_t kMostUses = 1 << 20;
+  TORCH_CHECK_VALUE(n <= kMostUses, "crosslane.fan_out: n is ", n, "; it can be at most ",
+                    kMostUses);
 }
 
 std::vector<at::Tensor> fan_out(const at::Tensor& tensor, int64_t n) {

@@ -38,6 +38,9 @@ struct InputBuffer::State {
 
 InputBuffer::InputBuffer(int64_t size) {
   TORCH_CHECK_VALUE(size >= 0, "crosslane.InputBuffer: size is ", size, "; it cannot be negative");
+  constexpr int64_t kMostSlots = 1 << 24;
+  TORCH_CHECK_VALUE(size <= kMostSlots, "crosslane.InputBuffer: size is ", size,
+                    "; it can be at most ", kMostSlots);
   state_ = std::make_unique<State>(size);
 }
 

@@ -42,6 +42,9 @@ Tensors map_backward(std::string_view body, at::TensorList xs, at::TensorList ar
                     " gradients for ", outputs.size(), " outputs");
   Tensors by_output(call.program->outputs.size());
   for (size_t index = 0; index < outputs.size(); ++index) {
+    TORCH_CHECK_VALUE(grads[index].dim() > 0 && grads[index].sym_size(0) == call.slices,
+                      "crosslane.map: backward got a gradient of shape ", grads[index].sym_sizes(),
+                      " for ", call.slices, " slices");
     by_output[outputs[index]] = grads[index];
   }
   std::vector<bool> wanted(all.size());

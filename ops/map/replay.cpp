@@ -162,6 +162,12 @@ Tensors Replay::backward(at::TensorList xs, at::TensorList args, at::TensorList 
   const Observer::Enclosing unobserved;
   const graph::AutocastGuard as_in_forward(graph::autocast_off(xs[0].device()));
   const bool create_graph = at::GradMode::is_enabled();
+  // In inference mode a chunk would get no graph, and so no gradient.
+  std::optional<c10::InferenceMode> with_autograd;
+  if (c10::InferenceMode::is_enabled()) {
+    with_autograd.emplace(false);
+  }
+  const at::AutoGradMode as_asked(create_graph);
   const int64_t slices = xs[0].sym_size(0).guard_int(__FILE__, __LINE__);
   std::vector<Rows> mapped(xs.size());
   std::vector<Slot> shared(args.size());

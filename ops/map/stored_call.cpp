@@ -9,6 +9,15 @@
 
 namespace crosslane::mapping {
 
+void check_seed(const Seed& seed) {
+  if (seed && seed->defined()) {
+    TORCH_CHECK_VALUE(seed->is_cpu() && seed->layout() == at::kStrided &&
+                          seed->scalar_type() == at::kLong && seed->sym_numel() == 1,
+                      "crosslane.map: the seed is ", seed->scalar_type(), " ", seed->sym_sizes(),
+                      " on ", seed->device(), "; pass one int64 on the CPU, or None");
+  }
+}
+
 StoredCall::StoredCall(std::string_view text, at::TensorList mapped, at::TensorList shared,
                        std::optional<int64_t> chunk)
     : program(graph::parse_cached(text)),
@@ -43,6 +52,7 @@ Plan StoredCall::plan_on_stand_ins() const {
 }
 
 Replay StoredCall::replay(const Seed& seed) const {
+  check_seed(seed);
   const at::NoGradGuard no_grad;
   const graph::AutocastGuard same_in_both(graph::autocast_off(xs[0].device()));
   Replay job{program, is_traced() ? plan_on_stand_ins() : steady_plan(program, xs, args), 1,

@@ -12,6 +12,8 @@ inline bool has_seed(const Seed& seed) {
   return seed && seed->defined();
 }
 
+void check_seed(const Seed& seed);
+
 /// A parsed body with inputs that fit it.
 struct StoredCall {
   StoredCall(std::string_view text, at::TensorList mapped, at::TensorList shared,

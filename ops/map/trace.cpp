@@ -72,6 +72,8 @@ Traced trace(Body& body, at::TensorList inputs, size_t slice_count) {
 
 std::string trace_closed(Body& body, at::TensorList inputs, size_t slice_count) {
   TORCH_CHECK_VALUE(slice_count > 0, "crosslane.trace_body: the example slice has no tensors");
+  TORCH_CHECK_VALUE(slice_count <= inputs.size(), "crosslane.trace_body: got ", slice_count,
+                    " slices among ", inputs.size(), " inputs");
   const Recording recording = trace(body, inputs, slice_count).recording;
   TORCH_CHECK(recording.args.size() + slice_count == inputs.size(),
               "crosslane.trace_body: the body closes over a tensor of shape ",

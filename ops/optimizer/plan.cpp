@@ -79,7 +79,10 @@ Plan::Plan(Rule rule, const std::vector<std::vector<at::Tensor>>& groups)
 
 void Plan::set_state(size_t parameter, const ParameterState& state) {
   const std::scoped_lock lock(mutex_);
-  entries_.at(parameter).set_state(state);
+  TORCH_CHECK_INDEX(parameter < entries_.size(),
+                    "crosslane.capture_optimizer: there is no parameter ", parameter, " among ",
+                    entries_.size());
+  entries_[parameter].set_state(state);
   buckets_.reset();
 }
 

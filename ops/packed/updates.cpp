@@ -22,12 +22,15 @@ bool can_read(const at::Tensor& tensor) {
 class Update {
  public:
   Update(const at::Tensor& component, std::string_view how, std::string_view who)
-      : component_(component), how_(how), who_(who) {}
+      : component_(component), how_(how), who_(who) {
+    check_given(component, "the component");
+  }
 
   std::string prefix() const { return c10::str("crosslane.PackedVariable.", how_, ": "); }
 
   /// The operand as the component's dtype and device, in `shape`, and not in its memory.
   at::Tensor operand(const at::Tensor& given, c10::SymIntArrayRef shape) const {
+    check_given(given, "the value");
     TORCH_CHECK_TYPE(c10::canCast(given.scalar_type(), component_.scalar_type()), prefix(), who_,
                      " is ", component_.scalar_type(), " and cannot take ", given.scalar_type(),
                      " values; convert them first");
@@ -39,6 +42,7 @@ class Update {
   }
 
   at::Tensor rows(const at::Tensor& indices) const {
+    check_given(indices, "the index");
     TORCH_CHECK_VALUE(component_.dim() > 0, prefix(), who_,
                       " is 0-dim and has no rows; use assign");
     TORCH_CHECK_TYPE(at::isIntegralType(indices.scalar_type(), /*includeBool=*/false), prefix(),
@@ -66,6 +70,10 @@ class Update {
   }
 
  private:
+  void check_given(const at::Tensor& tensor, const char* what) const {
+    TORCH_CHECK_TYPE(tensor.defined(), prefix(), what, " is None; pass a tensor");
+  }
+
   bool overlaps(const at::Tensor& other) const {
     return other.has_storage() && other.is_alias_of(component_);
   }

@@ -95,10 +95,15 @@ Edge edge_to(const at::Tensor& tensor) {
   return tensor.defined() ? autograd::impl::gradient_edge(tensor) : Edge();
 }
 
-size_t first_occurrence(at::TensorList tensors, size_t index) {
-  return std::ranges::find_if(tensors,
-                              [&](const at::Tensor& one) { return one.is_same(tensors[index]); }) -
-         tensors.begin();
+std::vector<size_t> first_occurrences(at::TensorList tensors) {
+  std::vector<size_t> firsts(tensors.size());
+  if (tensors.size() > 1) {
+    std::unordered_map<const c10::TensorImpl*, size_t> seen(tensors.size());
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      firsts[index] = seen.emplace(tensors[index].unsafeGetTensorImpl(), index).first->second;
+    }
+  }
+  return firsts;
 }
 
 const Edge& Sinks::sink_for(const Edge& outside) {
@@ -119,8 +124,9 @@ Tensors Sinks::take() {
 
 CutGraph::CutGraph(Tensors& inputs, const std::vector<bool>& needs_grad)
     : needs_grad_(needs_grad), thread_(at::RecordFunction::currentThreadId()) {
+  const std::vector<size_t> firsts = first_occurrences(inputs);
   for (size_t index = 0; index < inputs.size(); ++index) {
-    needs_grad_[index] = needs_grad[index] && first_occurrence(inputs, index) == index;
+    needs_grad_[index] = needs_grad[index] && firsts[index] == index;
     if (needs_grad_[index]) {
       if (!inlet_) {
         inlet_ = make_node<Inlet>();

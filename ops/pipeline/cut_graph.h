@@ -22,8 +22,8 @@ using torch::autograd::edge_list;
 /// Where a tensor's gradient goes; nowhere for an undefined one.
 Edge edge_to(const at::Tensor& tensor);
 
-/// The first index at which the tensor at `index` stands.
-size_t first_occurrence(at::TensorList tensors, size_t index);
+/// For each tensor, the first index at which it stands.
+std::vector<size_t> first_occurrences(at::TensorList tensors);
 
 /// The sums for a stage's outside edges, over all micro-batches.
 class Sinks {

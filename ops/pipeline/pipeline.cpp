@@ -14,6 +14,13 @@ using pipeline::Tensors;
 
 namespace {
 
+/// Not tensor_split, whose backward makes a tensor of the whole batch's size for each part.
+Tensors split_evenly(const at::Tensor& whole, int64_t count) {
+  std::vector<int64_t> sizes(count, whole.size(0) / count);
+  std::fill_n(sizes.begin(), whole.size(0) % count, sizes[0] + 1);
+  return whole.split_with_sizes(sizes);
+}
+
 std::vector<Bundles> micro_batches(at::TensorList inputs, const at::Tensor& target,
                                    int64_t chunks) {
   Tensors all = inputs.vec();
@@ -29,7 +36,7 @@ std::vector<Bundles> micro_batches(at::TensorList inputs, const at::Tensor& targ
                       index < inputs.size() ? c10::str("input ", index) : "the target", " has ",
                       whole.size(0), " rows but an earlier input has ", rows,
                       "; all need the same batch size");
-    const Tensors parts = is_batched(whole) ? whole.tensor_split(std::ssize(batches))
+    const Tensors parts = is_batched(whole) ? split_evenly(whole, std::ssize(batches))
                                             : Tensors(batches.size(), whole);
     for (size_t chunk = 0; chunk < batches.size(); ++chunk) {
       batches[chunk][index < inputs.size() ? 0 : 1].push_back(parts[chunk]);

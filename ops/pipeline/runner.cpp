@@ -20,9 +20,11 @@ std::vector<Lane> choose_lanes(size_t stages, const std::optional<std::vector<La
     return {devices->begin(), devices->begin() + static_cast<ptrdiff_t>(stages)};
   }
   const size_t accelerators = accelerator_count();
-  TORCH_CHECK_VALUE(accelerators == 0 || accelerators >= stages,
-                    "crosslane.Pipeline: too few lanes: there are ", stages, " stages but ",
-                    accelerators, " accelerators; name a lane for each stage in devices");
+  constexpr size_t kCpuLanes = std::numeric_limits<c10::DeviceIndex>::max() + 1;
+  const size_t available = accelerators > 0 ? accelerators : kCpuLanes;
+  TORCH_CHECK_VALUE(available >= stages, "crosslane.Pipeline: too few lanes: there are ", stages,
+                    " stages but ", available, accelerators > 0 ? " accelerators" : " CPU lanes",
+                    "; name a lane for each stage in devices");
   std::vector<Lane> lanes;
   lanes.reserve(stages);
   for (size_t stage = 0; stage < stages; ++stage) {

@@ -13,9 +13,10 @@ thread_local Phase phase_of_thread = Phase::kPlain;
 template <typename Function>
 Tensors map_distinct(at::TensorList tensors, const Function& function) {
   Tensors result(tensors.size());
+  const std::vector<size_t> firsts = first_occurrences(tensors);
   for (size_t index = 0; index < tensors.size(); ++index) {
     if (tensors[index].defined()) {
-      const size_t first = first_occurrence(tensors, index);
+      const size_t first = firsts[index];
       result[index] = first < index ? result[first] : function(index);
     }
   }
@@ -26,6 +27,18 @@ Tensors map_distinct(at::TensorList tensors, const Function& function) {
 bool is_laid_out_like_a_copy(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_nested() &&
          tensor.is_non_overlapping_and_dense() && tensor.storage_offset() == 0;
+}
+
+/// For each output, the first input whose memory it shares.
+std::vector<std::optional<size_t>> find_aliases(const Tensors& inputs, const Tensors& outputs) {
+  const auto memory_of = [](const at::Tensor& one) -> const void* {
+    return one.defined() && one.has_storage() ? one.storage().unsafeGetStorageImpl() : nullptr;
+  };
+  std::unordered_map<const void*, std::optional<size_t>> owners{{nullptr, std::nullopt}};
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    owners.emplace(memory_of(inputs[index]), index);
+  }
+  return c10::fmap(outputs, [&](const at::Tensor& output) { return owners[memory_of(output)]; });
 }
 
 std::vector<uint32_t> versions_of(const Tensors& tensors) {
@@ -78,13 +91,7 @@ Detached Segment::run(Tensors inputs, Phase phase) {
   for (size_t index = 0; index < inputs.size(); ++index) {
     overwritten_[index] = after[index] != versions[index];
   }
-  aliased_inputs_ = c10::fmap(outputs, [&](const at::Tensor& output) -> std::optional<size_t> {
-    const auto found = std::ranges::find_if(inputs, [&](const at::Tensor& input) {
-      return output.defined() && output.has_storage() && input.defined() && input.has_storage() &&
-             input.is_alias_of(output);
-    });
-    return found == inputs.end() ? std::nullopt : std::optional<size_t>(found - inputs.begin());
-  });
+  aliased_inputs_ = find_aliases(inputs, outputs);
   return Detached::of(outputs);
 }
 

@@ -1,5 +1,7 @@
 #include "pipeline/traffic.h"
 
+#include <map>
+
 #include "input_buffer/slot.h"
 
 namespace crosslane::pipeline {
@@ -40,6 +42,7 @@ void Traffic::send(int64_t writer, const Detached& values, const std::vector<siz
                     " values for ", channels.size(), " channels");
   const Tensors& tensors = values.tensors;
   const std::vector<Parcel> parcels = post(tensors, several_streams_);
+  const std::vector<size_t> firsts = first_occurrences(tensors);
   for (size_t position = 0, index = 0; position < channels.size(); ++position) {
     const std::vector<int64_t>& readers = wiring_->channels[channels[position]].readers;
     for (const size_t end = index + sizes[position]; index < end; ++index) {
@@ -50,7 +53,7 @@ void Traffic::send(int64_t writer, const Detached& values, const std::vector<siz
                                             device.value_or(place) == place,
                                             values.needs_grad[index],
                                             readers.back(),
-                                            {writer, first_occurrence(tensors, index)},
+                                            {writer, firsts[index]},
                                             readers.back()});
     }
   }
@@ -84,10 +87,11 @@ void Traffic::send(int64_t writer, const Detached& values, const std::vector<siz
 Detached Traffic::receive(int64_t reader, const Lane* lane) {
   Detached values;
   const std::vector<Crossing*> inputs = crossings(wiring_->reads[reader + 1]);
+  std::map<std::pair<int64_t, size_t>, size_t> first_of_origin;
   for (Crossing* crossing : inputs) {
     const Parcel parcel{crossing->portal.use_tensor(), crossing->ready};
     const size_t twin =
-        std::ranges::find(inputs, crossing->origin, &Crossing::origin) - inputs.begin();
+        first_of_origin.emplace(crossing->origin, values.tensors.size()).first->second;
     const bool moves = lane != nullptr && crossing->follows_lanes;
     values.tensors.push_back(
         inputs[twin] != crossing

@@ -37,7 +37,6 @@ struct EngineQueue : torch::autograd::Engine {
 
 /// at::set_num_threads would also change the threads that the user starts later.
 void set_threads_of_this_thread(int count) {
-  at::get_num_threads();  // Or ATen's first use would reset what is set here.
 #ifdef _OPENMP
   omp_set_num_threads(count);
 #endif
@@ -123,12 +122,19 @@ std::shared_ptr<Workers::Crew> Workers::crew() {
   while (crew_->threads.size() < lanes_.size()) {
     std::promise<void> exit;
     std::future<void> exited = exit.get_future();
-    crew_->threads.emplace_back(
-        [crew = crew_, lane = crew_->threads.size(), exit = std::move(exit)]() mutable {
-          exit.set_value_at_thread_exit();
-          crew->serve(lane);
-        });
+    std::promise<void> start;
+    const std::future<void> started = start.get_future();
+    crew_->threads.emplace_back([crew = crew_, lane = crew_->threads.size(), exit = std::move(exit),
+                                 start = std::move(start)]() mutable {
+      exit.set_value_at_thread_exit();
+      // ATen's first use on a thread would reset the lane's share of threads. After a fork it
+      // also replaces a pool without a lock, so lanes start one by one.
+      at::get_num_threads();
+      start.set_value();
+      crew->serve(lane);
+    });
     crew_->exits.push_back(std::move(exited));
+    started.wait();
   }
   return crew_;
 }

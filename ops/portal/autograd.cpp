@@ -150,6 +150,7 @@ TicketAndPhony portal_blue_autograd(const at::Tensor& tensor,
   if (has_tangent(tensor)) {
     return portal_blue_inline(tensor, mailbox, traced);
   }
+  check_portal_blue(tensor);  // A Function fails on a nested tensor before it runs.
   variable_list outputs = PortalBlue::apply(tensor, &mailbox, traced);
   if (Payload* payload = find_payload(outputs[0])) {
     payload->node = payload->tensor.is_same(tensor) ? outputs[0].grad_fn().get() : nullptr;

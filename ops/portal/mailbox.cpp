@@ -60,6 +60,7 @@ at::Tensor Mailbox::collect(const void* blue) {
 }
 
 at::Tensor put_in_mailbox(const std::optional<at::Tensor>& phony, const at::Tensor& grad) {
+  TORCH_CHECK_TYPE(grad.defined(), "crosslane.Portal: put_grad needs a tensor, and got none");
   auto mailbox = Mailbox::of(phony);
   mailbox->put(grad);
   return Mailbox::phony_with(std::move(mailbox), c10::kCPU);

@@ -101,7 +101,6 @@ at::Tensor Portal::grad() const {
 }
 
 void Portal::put_grad(const at::Tensor& grad) {
-  TORCH_CHECK_TYPE(grad.defined(), "crosslane.Portal: put_grad needs a tensor, and got none");
   mailbox_ = put_in_mailbox(mailbox_, grad);
 }
 

@@ -4,7 +4,7 @@ import inspect
 import threading
 import uuid
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -49,6 +49,7 @@ class _Stashes(threading.local):
 
 
 _stashes = _Stashes()
+_POPS = "crosslane pops"
 _readers: defaultdict[Key, "weakref.WeakSet[Skippable]"] = defaultdict(weakref.WeakSet)
 
 
@@ -75,8 +76,14 @@ def _expected_reads(key: Key) -> int:
         if frame.f_code is nn.Module._call_impl.__code__:
             outermost = frame
         frame = frame.f_back
-    running = [] if outermost is None else skippables_in(outermost.f_locals["self"])
-    return sum(key in popped_by(module) for module in running) or readers
+    if outermost is None:
+        return readers
+    # Kept in that call's frame, so that one walk serves all its stashes and none outlives it.
+    scope = outermost.f_locals
+    if _POPS not in scope:
+        running = skippables_in(scope["self"])
+        scope[_POPS] = Counter(one for module in running for one in popped_by(module))
+    return scope[_POPS][key] or readers
 
 
 class Skippable(nn.Module):
@@ -85,6 +92,7 @@ class Skippable(nn.Module):
     _module_class: ClassVar[type[nn.Module]]
     _stash_names: ClassVar[tuple[str, ...]]
     _pop_names: ClassVar[tuple[str, ...]]
+    _sweep_at: ClassVar[int] = 0
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -169,8 +177,11 @@ class Skippable(nn.Module):
         return self._namespaces.get(name), name
 
     def _register_as_reader(self) -> None:
-        for key in [key for key, readers in _readers.items() if not readers]:
-            del _readers[key]
+        # Only once the table has doubled, or making n modules would take n sweeps of it.
+        if len(_readers) >= Skippable._sweep_at:
+            for key in [key for key, readers in _readers.items() if not readers]:
+                del _readers[key]
+            Skippable._sweep_at = 2 * len(_readers) + 16
         for key in popped_by(self):
             _readers[key].add(self)
 

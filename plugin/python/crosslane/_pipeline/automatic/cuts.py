@@ -93,6 +93,10 @@ def balanced(steps: Steps, count: int) -> list[int]:
     for stage in range(count):
         earlier, best = best, {}
         for end in range(1, len(places) - 1) if stage + 1 < count else [len(places) - 1]:
+            # Few places leave the stages on both sides within the limit. Trying all is quadratic.
+            later = count - 1 - stage
+            if not totals[-1] - later * limit <= totals[end] <= (stage + 1) * limit:
+                continue
             first = bisect.bisect_left(totals, totals[end] - limit)
             options = [
                 (*earlier[i][:2], earlier[i][2] + (totals[end] - totals[i]) ** 2, earlier[i][3])
