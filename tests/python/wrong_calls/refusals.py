@@ -117,7 +117,6 @@ TABLE = {
     "portal_blue": lambda: [
         ({0: sparse()}, "dense"),
         ({0: nested()}, "dense|NestedTensorCPU"),
-        ({1: meta(0)}, "meta"),
     ],
     "portal_orange": _ticket_rows,
     "portal_copy": lambda: [*_ticket_rows(), *_lanes(2, 3), ({2: "meta"}, "the tensor is on cpu")],
@@ -137,7 +136,7 @@ TABLE = {
         *_map_rows(),
         ({5: []}, "0 gradients for 1 outputs"),
         ({5: [torch.ones(5, 3)]}, "for 4 slices"),
-        ({5: [meta()]}, "meta"),
+        ({1: [torch.ones(4, 3)], 2: [torch.ones(3)], 5: [meta()]}, "meta"),
         *(({at: [index]}, "indices") for at in (6, 7) for index in (-1, 2, HUGE)),
     ],
     "_packed_assign": lambda: [({1: "?"}, "no such update"), *_assign_rows(2)],

@@ -103,7 +103,7 @@ VALID = {
     "_run_stage": lambda: [keeper(), 0, 0, 0, [[leaf()]]],
     "_gradients_ready": lambda: [keeper(), 0, [leaf()], [leaf()]],
     "_annotate_error": lambda: ["a note"],
-    **_each("", "_is_exporting _handle_signals _host_lane", list),
+    **_each("", "_build_info _is_exporting _handle_signals _host_lane", list),
     "_bare": lambda: [leaf()],
     #
     "Lane.__init__": lambda: ["cpu:1"],
