@@ -5,10 +5,11 @@ import importlib
 import pkgutil
 import sys
 import traceback
+from pathlib import Path
 
 import torch
 
-from benchmarks import report, workloads
+from benchmarks import plots, report, workloads
 from benchmarks.harness import Bench
 
 
@@ -20,6 +21,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="name", help=", ".join(modules))
     parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--plots", type=Path, metavar="DIR", help="draw the figures there too")
     options = parser.parse_args()
     for name in options.names:
         if name not in modules:
@@ -34,10 +36,15 @@ def main() -> int:
         try:
             workload = importlib.import_module(modules[name])
             print(f"\n{name}: {workload.__doc__}", flush=True)
+            bench.workload = name
             workload.run(bench)
         except Exception:
             traceback.print_exc()
             crashed.append(name)
+
+    if options.plots:
+        plots.draw(bench.times, "time", options.plots / "time.png")
+        plots.draw(bench.peaks, "peak memory", options.plots / "memory.png")
 
     # A missed target is a finding, and may be noise. Only a workload that cannot run is a failure.
     print(f"\n{sum(bench.verdicts)} of {len(bench.verdicts)} targets met")

@@ -6,14 +6,18 @@ import torch
 
 from benchmarks import memory, report, timing
 from benchmarks.contender import Contender, Step, prepare
+from benchmarks.plots import Comparison
 
 
 class Bench:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.verdicts: list[bool] = []
+        self.workload = ""
+        self.times: list[Comparison] = []
+        self.peaks: list[Comparison] = []
 
-    def time(self, contenders: dict[str, Contender]) -> dict[str, float]:
+    def time(self, contenders: dict[str, Contender], *, plot: bool = True) -> dict[str, float]:
         """Checks that the contenders agree, then prints and returns the seconds that each takes.
 
         A peer that is not installed is left out.
@@ -27,12 +31,15 @@ class Bench:
         _check_agreement(steps)
         seconds = timing.median_seconds(steps, self.device)
         report.print_figures("time", seconds, report.duration)
+        if plot:
+            self.times.append(Comparison(self.workload, dict(seconds)))
         return seconds
 
     def peak_memory(self, contenders: dict[str, Contender]) -> dict[str, float]:
         """Prints and returns the bytes that each needs at its peak, beyond its inputs."""
         peaks = {name: float(memory.peak_bytes(c, self.device)) for name, c in contenders.items()}
         report.print_figures("peak memory", peaks, report.size)
+        self.peaks.append(Comparison(self.workload, dict(peaks)))
         return peaks
 
     def target(

@@ -53,7 +53,7 @@ def _demo(torch: Torch | None, arguments: list[str]) -> None:
 
 
 def _bench(torch: Torch | None, arguments: list[str]) -> None:
-    """Measure crosslane against its peers: [name ...]."""
+    """Measure crosslane against its peers: [name ...] [--plots DIR]."""
     space = workspace.local(torch, "peers", "models")
     space.build()
     space.run_python("-m", "benchmarks", *arguments)

@@ -15,6 +15,7 @@ from benchmarks import memory, report
 from benchmarks.contender import Contender, Step
 from benchmarks.harness import Bench
 from benchmarks.pipelines import Job, with_crosslane, with_torchgpipe
+from benchmarks.plots import Comparison
 from examples.unet import UNet
 
 COUNTS = (4, 16, 64)
@@ -133,6 +134,7 @@ def run(bench: Bench) -> None:
             figures = pool.map(partial(memory.peak_bytes, device=bench.device), rows.values())
             peaks[count] = dict(zip(rows, figures, strict=True))
             report.print_figures(f"peak memory, {count} micro-batches", peaks[count], report.size)
+            bench.peaks.append(Comparison(f"{bench.workload}, {count} chunks", peaks[count]))
 
     fewest, most = (peaks[count]["cl.Pipeline"] for count in (COUNTS[0], COUNTS[-1]))
     bench.target(f"memory at {COUNTS[-1]} against {COUNTS[0]}", most, fewest, at_most=1.25)

@@ -148,7 +148,7 @@ def peak_allocated(contender: Contender, device: torch.device) -> float:
 def compare_sizes(bench: Bench, what: str, make: Callable[..., Step], usual: int) -> None:
     counts = usual, GROWTH * usual
     sizes = {f"{count} {what}": partial(without_results, make, count) for count in counts}
-    seconds = bench.time(sizes)
+    seconds = bench.time(sizes, plot=False)
     peaks = {name: peak_allocated(size, bench.device) for name, size in sizes.items()}
     report.print_figures("peak allocated", peaks, lambda count: f"{count / 2**10:,.0f} KiB")
     for cost, figures in {"time": seconds, "memory": peaks}.items():
