@@ -104,7 +104,8 @@ Lane::Lane(const std::string& name) {
     if (slash != std::string::npos) {
       refuse(name);
     }
-    name_ = c10::Device(device.type(), std::max<c10::DeviceIndex>(device.index(), 0)).str();
+    // Not by way of a Device, which asserts in a debug build that the CPU has no index above 0.
+    name_ = device.has_index() ? device.str() : device.str() + ":0";
     stream_ = current_stream(device.type());
     return;
   }

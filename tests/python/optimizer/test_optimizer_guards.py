@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from dataclasses import astuple
 
 import pytest
 import torch
@@ -82,7 +83,7 @@ def test_a_change_causes_one_capture_and_is_explained(change, reason, device):
     twins.run(3)
     twins.check()
     explanation = cl.explain_optimizer(twins.ours)
-    assert explanation == (2, {"the first step": 1, reason: 1}, None)
+    assert astuple(explanation) == (2, {"the first step": 1, reason: 1}, None)
     assert f"1 x {reason}" in str(explanation)
 
 
