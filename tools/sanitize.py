@@ -7,12 +7,10 @@ from tools.workspace import Workspace
 
 SANITIZERS = {"address": "address,undefined", "thread": "thread"}
 
-_SUPPRESSIONS = ROOT / "tests" / "cpp" / "suppressions"
 _SETTINGS = {
     "ASAN_OPTIONS": "detect_stack_use_after_return=1:strict_init_order=1",
     "UBSAN_OPTIONS": "print_stacktrace=1",
-    "LSAN_OPTIONS": f"suppressions={_SUPPRESSIONS / 'leaks.txt'}",
-    "TSAN_OPTIONS": f"suppressions={_SUPPRESSIONS / 'races.txt'}",
+    "TSAN_OPTIONS": f"suppressions={ROOT / 'tests' / 'cpp' / 'races_in_libtorch.txt'}",
 }
 
 

@@ -7,3 +7,7 @@ if(CROSSLANE_SANITIZE)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${CROSSLANE_SANITIZE})
 endif()
+if(CROSSLANE_SANITIZE MATCHES "thread")
+  # torch's headers have a fence that TSan cannot model. It guards Python objects, and none is here.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+endif()

@@ -132,7 +132,7 @@ TEST(Lane, IsMadeFromANameADeviceOrAStream) {
   const Lane lane("cpu:1");
   EXPECT_EQ(lane.name(), "cpu:1");
   EXPECT_EQ(lane.device(), c10::Device(c10::kCPU));
-  EXPECT_EQ(Lane(c10::Device(c10::kCPU, 1)).name(), "cpu:1");
+  EXPECT_EQ(Lane(c10::Device("cpu:1")).name(), "cpu:1");
   EXPECT_EQ(Lane(Lane(c10::kCPU).stream()).name(), "cpu:0");
   EXPECT_FALSE(lane == Lane("cpu:0"));
   EXPECT_TRUE(refuses([] { return Lane("nowhere:0"); }, "no lane 'nowhere:0'"));
