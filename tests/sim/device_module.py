@@ -23,6 +23,10 @@ def is_initialized() -> bool:
     return True
 
 
+def _lazy_init() -> None:
+    """Without this, torch 2.11 never counts the device as started, and does not synchronise it."""
+
+
 def _is_in_bad_fork() -> bool:
     return False
 

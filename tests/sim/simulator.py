@@ -16,9 +16,9 @@ from typing import NamedTuple
 import device_module
 import torch
 
-_DEFAULT_LIBRARY = Path(__file__).parents[2] / "build" / "tests" / "libcrosslane_sim.so"
+_BUILD = Path(os.environ.get("CROSSLANE_BUILD_DIR", Path(__file__).parents[2] / "build"))
 
-torch.ops.load_library(os.environ.get("CROSSLANE_SIM_LIBRARY", str(_DEFAULT_LIBRARY)))
+torch.ops.load_library(str(_BUILD / "tests" / "libcrosslane_sim.so"))
 torch.utils.rename_privateuse1_backend("sim")
 torch._register_device_module("sim", device_module)
 

@@ -9,7 +9,7 @@ import copy
 import operator
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -55,7 +55,10 @@ def _find_obstacle(graph: fx.Graph) -> str | None:
     for node in graph.nodes:
         name = getattr(node.target, "__name__", str(node.target))
         if name == "autograd_function_apply":
-            return "calls a custom autograd.Function, whose backward would be lost"
+            # torch 2.11 turns a hook into a Function.
+            return (
+                "calls a custom autograd.Function or registers a hook, which would be lost"
+            )
         if name == "register_hook":
             return "registers a hook on a tensor, which would be lost"
         if name == "_get_data_attr":
@@ -76,10 +79,11 @@ class _MapOp(BaseHOP):
     def __call__(self, subgraph: Callable[..., Any], *operands: Any, chunk_size: int | None) -> Any:
         if not isinstance(subgraph, fx.GraphModule):  # Dynamo has broken the graph at this call.
             return subgraph(eagerly=True)
-        body, mapped = _without_markers(subgraph)
+        body, mapped, floats = _without_markers(subgraph)
         xs = [operands[index] for index in mapped]
-        # Symbolic floats come as tensors, and the text holds numbers.
-        shared = [float(one) if isinstance(one, torch.SymFloat) else one for one in operands]
+        shared = [one.item() if index in floats else one for index, one in enumerate(operands)]
+        # The text holds plain numbers.
+        shared = [float(one) if isinstance(one, torch.SymFloat) else one for one in shared]
         # Chunks cut in one of the compiler's dry runs would tie its code to the number of slices.
         as_op = is_fake(xs[0]) and not _in_body.get()
         outside = _in_body.set(True)
@@ -93,24 +97,48 @@ class _MapOp(BaseHOP):
             _in_body.reset(outside)
 
 
-def _without_markers(subgraph: fx.GraphModule) -> tuple[fx.GraphModule, list[int]]:
-    """Return the body, which takes its slices last, and the operands that those are slices of."""
-    found: tuple[fx.GraphModule, list[int]] | None = subgraph.__dict__.get("_crosslane_body")
+class _Body(NamedTuple):
+    """A module that takes the op's operands and then the slices."""
+
+    module: fx.GraphModule
+    # Which operands the slices are taken from, and which are tensors that it wants as floats.
+    mapped: list[int]
+    floats: list[int]
+
+
+def _unboxes_a_float(node: fx.Node) -> bool:
+    """In torch 2.11, a symbolic float enters the subgraph as a tensor."""
+    value = node.meta.get("example_value")
+    return (
+        node.target == "item"
+        and isinstance(value, torch.SymFloat)
+        and value.node.has_hint()
+        and all(one.op == "placeholder" and len(one.users) == 1 for one in node.all_input_nodes)
+    )
+
+
+def _without_markers(subgraph: fx.GraphModule) -> _Body:
+    found: _Body | None = subgraph.__dict__.get("_crosslane_body")
     if found is None:
         graph = copy.deepcopy(subgraph.graph)
         operands = list(graph.find_nodes(op="placeholder"))
-        last, mapped = operands[-1], []
+        last, mapped, floats = operands[-1], [], []
         for node in list(graph.nodes):
             if node.target is _slice_of:
                 mapped.append(operands.index(node.args[0]))
                 with graph.inserting_after(last):
                     last = graph.placeholder(f"slice_{len(mapped)}")
                 node.replace_all_uses_with(last)
-                graph.erase_node(node)
             elif node.target is _stacked:
                 node.replace_all_uses_with(node.args[0])
-                graph.erase_node(node)
-        found = subgraph.__dict__["_crosslane_body"] = fx.GraphModule(subgraph, graph), mapped
+            elif _unboxes_a_float(node):
+                floats.append(operands.index(node.args[0]))
+                node.replace_all_uses_with(node.args[0])
+            else:
+                continue
+            graph.erase_node(node)
+        found = _Body(fx.GraphModule(subgraph, graph), mapped, floats)
+        subgraph.__dict__["_crosslane_body"] = found
     return found
 
 

@@ -151,7 +151,11 @@ UNTRACEABLE = {
     "data": (lambda x: x * x.data, r"\.data"),
     "assigned data": (assigns_data, r"\.data"),
     "generator": (lambda x: torch.rand(3, generator=torch.Generator()), "generator"),
-    "checkpoint": (lambda x: checkpoint(torch.sin, x, use_reentrant=False), "saved-tensor hooks"),
+    "checkpoint": (
+        lambda x: checkpoint(torch.sin, x, use_reentrant=False),
+        # In torch 2.11, a checkpoint starts with a Function of its own.
+        "saved-tensor hooks|custom autograd.Function",
+    ),
     "nested": (lambda x: cl.map(Reversed.apply, x), "custom autograd.Function"),
 }
 

@@ -12,6 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.testing._internal import optests
+from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 # Five slices make uneven chunks of two. A dynamic graph is made for the first and runs on both.
@@ -80,7 +81,14 @@ def opcheck_on_ticket(op, args):
     optests.generate_tests.safe_schema_check(op, args, {}, copy_inputs=False)
     optests.generate_tests.safe_autograd_registration_check(op, args, {}, copy_inputs=False)
     optests.generate_tests.safe_fake_check(op, args, {}, copy_inputs=False)
-    optests.aot_autograd_check(op, args, {}, dynamic=True, copy_inputs=False)
+    optests.aot_autograd_check(op, args, {}, dynamic=True)
+
+
+def as_leaves(args):
+    """In torch 2.11, opcheck would run backward through the arguments' graph, more than once."""
+    return pytree.tree_map_only(
+        torch.Tensor, lambda one: one.detach().requires_grad_(one.requires_grad), args
+    )
 
 
 class OpcheckEachCall(torch.fx.Interpreter):
@@ -95,7 +103,7 @@ class OpcheckEachCall(torch.fx.Interpreter):
                 if names[0] == "ticket":
                     opcheck_on_ticket(target, arguments)
                 else:
-                    torch.library.opcheck(target, arguments, kwargs)
+                    torch.library.opcheck(target, as_leaves(arguments), kwargs)
         return super().call_function(target, args, kwargs)
 
 

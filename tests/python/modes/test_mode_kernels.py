@@ -156,7 +156,8 @@ def test_proxy_mode_records_one_node_and_none_of_its_insides(name, tracing_mode)
     graph = make_fx(CALLS[name][0], tracing_mode=tracing_mode)(torch.randn(4, 3))
     assert len(nodes_of(graph, name)) == 1
     of_aten = {node.target for node in graph.graph.nodes if str(node.target).startswith("aten.")}
-    assert of_aten <= {torch.ops.aten.alias.default}  # Fork's result, or a detached phony.
+    # Fork's result, or a detached phony.
+    assert of_aten <= {torch.ops.aten.alias.default, torch.ops.aten.detach.default}
 
 
 @each_op_with_a_flag

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.func import debug_unwrap
 
 from crosslane._pipeline.trees import tensors_in
 
@@ -20,7 +21,8 @@ def memory_of(node: fx.Node) -> set[int]:
     """A number for each storage behind a node's value."""
     return {
         tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(node)
-        for tensor in tensors_of(node)
+        # torch 2.11 records what vmap's ops return, and those wrappers have no storage.
+        for tensor in map(debug_unwrap, tensors_of(node))
     }
 
 
