@@ -49,7 +49,8 @@ class _User:
         if kind == "cmake":
             self._run_consumer(self._install_with_cmake())
             return
-        url = f"git+{self.source.as_uri()}" if kind == "git" else self._built(kind).as_uri()
+        # pip 23 takes no git URL without a host.
+        url = f"git+file://localhost{self.source}" if kind == "git" else self._built(kind).as_uri()
         flags = ["--no-build-isolation"] if no_isolation else []
         self.pip("install", *flags, f"crosslane[demo] @ {url}")
         self.pip("check")

@@ -24,6 +24,13 @@ _USES_MAILBOX = (
     "without grad) cannot be compiled; allow graph breaks, or call blue() with grad enabled"
 )
 
+# In torch 2.12, backward fails for any compiled output that is expanded, as a ticket is. Its
+# gradient is given the output's strides; this restores the contiguous ones of 2.11.
+if torch.__version__.startswith("2.12."):
+    from torch._functorch import config as _aot_config
+
+    _aot_config._config["guess_tangent_strides_as_outputs"].default = False  # type: ignore[attr-defined]
+
 
 class Portal:
     """Takes a tensor out of the main flow at blue, and gives it back at orange.
