@@ -53,10 +53,10 @@ def run(bench: Bench) -> None:
         "scripted": scripted,
         "compiled": partial(torch.compile, backend="aot_eager", fullgraph=True),
     }
-    bench.time(
-        {
-            f"{way}, {'one pack' if packed else '8 tensors'}": partial(step_of, prepare, packed)
-            for way, prepare in ways.items()
-            for packed in (True, False)
-        }
-    )
+    for way, prepare in ways.items():
+        bench.time(
+            {
+                f"{way}, one pack": partial(step_of, prepare, True),
+                f"{way}, 8 tensors": partial(step_of, prepare, False),
+            }
+        )

@@ -56,9 +56,7 @@ def _find_obstacle(graph: fx.Graph) -> str | None:
         name = getattr(node.target, "__name__", str(node.target))
         if name == "autograd_function_apply":
             # torch 2.11 turns a hook into a Function.
-            return (
-                "calls a custom autograd.Function or registers a hook, which would be lost"
-            )
+            return "calls a custom autograd.Function or registers a hook, which would be lost"
         if name == "register_hook":
             return "registers a hook on a tensor, which would be lost"
         if name == "_get_data_attr":
