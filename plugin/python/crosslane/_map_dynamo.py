@@ -108,7 +108,7 @@ def _unboxes_a_float(node: fx.Node) -> bool:
     """In torch 2.11, a symbolic float enters the subgraph as a tensor."""
     value = node.meta.get("example_value")
     return (
-        node.target == "item"
+        (node.op, node.target) == ("call_method", "item")
         and isinstance(value, torch.SymFloat)
         and value.node.has_hint()
         and all(one.op == "placeholder" and len(one.users) == 1 for one in node.all_input_nodes)
