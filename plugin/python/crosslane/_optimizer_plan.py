@@ -13,7 +13,6 @@ from torch import Tensor, optim
 from crosslane._native import classes
 
 _DONE, _STALE, _NEEDS_STATE, _UNSUPPORTED = range(4)
-_END = (object(),)
 
 
 class Rule(NamedTuple):
@@ -119,7 +118,7 @@ class Plan:
         groups = [group["params"] for group in optimizer.param_groups]
         if len(groups) != len(self._groups) or not all(map(_same_objects, groups, self._groups)):
             return "the parameter groups changed"
-        if not all(map(is_, _state_objects(optimizer.state), self._state)):
+        if not _same_objects(list(_state_objects(optimizer.state)), self._state):
             return "the state was loaded, replaced or deleted"
         return None
 
@@ -203,9 +202,9 @@ def _moved_counter(step: Tensor, device: torch.device) -> Tensor:
 
 
 def _state_objects(state: dict[Any, Any]) -> Iterator[Any]:
-    """The parameters that have state, all that is in it, and an end that shows a changed count."""
+    """The parameters that have state, and then all that is in it."""
     entries: Iterable[dict[str, Any]] = state.values()
-    return chain(compress(state, entries), chain.from_iterable(map(dict.values, entries)), _END)
+    return chain(compress(state, entries), chain.from_iterable(map(dict.values, entries)))
 
 
 def _same_objects(now: list[Any], then: list[Any]) -> bool:
