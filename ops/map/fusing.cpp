@@ -73,12 +73,12 @@ bool should_fuse(const StoredCall& call, const Strategy& strategy) {
 }
 
 Replay fused_replay(const StoredCall& call, std::string_view body) {
-  // Most of a chunk's tensors are never made.
-  constexpr int64_t kFusedChunks = 6;
+  // Most of a chunk's tensors are never made. The CPU's chunks are small, so their calls count.
+  const int64_t fused_chunks = call.xs[0].is_cpu() ? 12 : 6;
   Replay replay = call.replay(std::nullopt);
   if (!call.chunk_size) {
     replay.chunk_size =
-        std::min(replay.chunk_size * kFusedChunks, std::max<int64_t>(call.xs[0].size(0) / 4, 1));
+        std::min(replay.chunk_size * fused_chunks, std::max<int64_t>(call.xs[0].size(0) / 4, 1));
     // Few sizes, as each is compiled.
     replay.chunk_size =
         static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(replay.chunk_size)));

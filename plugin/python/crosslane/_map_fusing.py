@@ -12,6 +12,9 @@ from torch import Tensor
 from crosslane import _torch_private
 from crosslane._native import callbacks, ops
 
+# A chunk's largest values are broadcast from small ones: cheaper to compute twice than to store.
+_OPTIONS: dict[str, Any] = {"realize_reads_threshold": 8}
+
 
 def _is_inductor_compiling() -> bool:
     """For this process, and not ahead of time."""
@@ -50,7 +53,7 @@ def _chunk(
 def _compiled_for(*_kind: Any) -> Callable[..., list[Tensor]]:
     # Dynamo keeps only a few versions of each code object.
     own = FunctionType(_chunk.__code__.replace(), _chunk.__globals__)
-    return torch.compile(own, dynamic=False, fullgraph=True)
+    return torch.compile(own, dynamic=False, fullgraph=True, options=_OPTIONS)
 
 
 def _run_chunk(

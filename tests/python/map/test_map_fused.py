@@ -73,3 +73,19 @@ def test_an_op_with_no_batching_rule_is_not_unrolled(chunk_size):
     found, (code,) = run_and_get_code(torch.compile(counts, fullgraph=True), xs)
     assert_close(found, counts(xs))
     assert "crosslane.map" in code and "histc.default" not in code
+
+
+def test_a_chunk_stores_no_difference_of_each_slice_from_each_centre():
+    def weighed(x, centres, values):
+        return (-(x - centres).square().sum(-1)).softmax(0) @ values
+
+    def total(*inputs):
+        return cl.map(weighed, *inputs, chunk_size=8).square().sum()
+
+    shapes = (32, 24), (40, 24), (40, 2)
+    inputs = [torch.randn(shape, dtype=torch.double, requires_grad=True) for shape in shapes]
+    compiled = torch.compile(total, fullgraph=True)
+    grads, codes = run_and_get_code(lambda: torch.autograd.grad(compiled(*inputs), inputs))
+    assert_close(grads, torch.autograd.grad(total(*inputs), inputs))
+    assert any("empty_strided_cpu((8, 40)," in code for code in codes)
+    assert not any("empty_strided_cpu((8, 40, 24)," in code for code in codes)
