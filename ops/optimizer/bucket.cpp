@@ -59,7 +59,7 @@ void Bucket::Lists::add(const Operands& operands, const Entry& entry) {
 Tensors Bucket::grads() const {
   Tensors found;
   for (const Entry* entry : entries_) {
-    if (const at::Tensor& grad = entry->param.tensor().grad(); grad.defined()) {
+    if (const at::Tensor& grad = entry->grad(); grad.defined()) {
       found.push_back(grad);
     }
   }
@@ -100,7 +100,7 @@ void Bucket::run_apart(const Group& group, const at::Tensor& found_inf) {
     std::array<Lists, 2> by_first_momentum;
     std::vector<Operands> all;
     for (int64_t elements = 0; next != entries_.end() && elements < kElementsAtOnce; ++next) {
-      if (Entry& entry = **next; entry.param.tensor().grad().defined()) {
+      if (Entry& entry = **next; entry.grad().defined()) {
         Operands& operands = all.emplace_back(entry, in_use);
         if (entry.compensation.defined()) {
           operands.widen();

@@ -46,7 +46,7 @@ void CpuPass::add(Entry& entry) {
   }
   const Options& options = group.options;
   const auto in_use = slots_in_use(rule_, options);
-  const at::Tensor& grad = entry.param.tensor().grad();
+  const at::Tensor& grad = entry.grad();
   CpuJob job{grad.scalar_type(),
              grad.numel(),
              entry.param.address(),

@@ -66,7 +66,7 @@ void check_not_freed(const Entry& entry) {
                 " has been freed; resize the storage back before the step");
   };
   check(entry.param.tensor());
-  check(entry.param.tensor().grad());
+  check(entry.grad());
   check(entry.step.tensor());
   check(entry.compensation.tensor());
   for (const Guarded& slot : entry.slots) {

@@ -56,6 +56,11 @@ struct Entry {
   Entry(const at::Tensor& parameter, size_t group_index);
 
   void set_state(const ParameterState& given);
+  /// As `param.grad()`, without its three calls into libtorch.
+  const at::Tensor& grad() const {
+    const auto* meta = torch_private::autograd_meta(param.tensor());
+    return meta != nullptr ? meta->grad_ : param.tensor().grad();
+  }
 
   Guarded param;
   size_t group;

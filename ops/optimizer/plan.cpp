@@ -67,9 +67,7 @@ void fetch_ahead(const std::vector<Entry>& entries, size_t index) {
   };
   const auto for_grad = [&](size_t position, const auto& visit) {
     if (position < entries.size()) {
-      if (const auto* meta = torch_private::autograd_meta(entries[position].param.tensor())) {
-        visit(meta->grad_);
-      }
+      visit(entries[position].grad());
     }
   };
   for_each_header(index + 4 * kAhead, fetch);
@@ -112,7 +110,7 @@ std::optional<Outcome> Plan::check(const StepSettings& settings, CpuPass* cpu) {
         !std::ranges::all_of(entry.slots, &Guarded::holds)) {
       return Outcome{Kind::kStale, "a state tensor's data was replaced or moved"};
     }
-    const at::Tensor& grad = entry.param.tensor().grad();
+    const at::Tensor& grad = entry.grad();
     if (!grad.defined() || obstacle != nullptr) {
       continue;
     }
@@ -134,7 +132,7 @@ std::optional<Outcome> Plan::check(const StepSettings& settings, CpuPass* cpu) {
   }
   if (obstacle != nullptr) {
     for (const Entry& entry : entries_) {
-      if (entry.param.tensor().grad().defined()) {
+      if (entry.grad().defined()) {
         check_not_freed(entry);
       }
     }
@@ -183,7 +181,7 @@ Outcome Plan::step(const StepSettings& settings) {
   if (settings.grad_scale.defined()) {
     std::vector<at::Tensor> grads;
     for (const Entry& entry : entries_) {
-      if (const at::Tensor& grad = entry.param.tensor().grad(); grad.defined()) {
+      if (const at::Tensor& grad = entry.grad(); grad.defined()) {
         grads.push_back(grad);
       }
     }
