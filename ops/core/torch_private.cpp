@@ -309,12 +309,11 @@ const at::Tensor& intact_data_of(const SavedVariable& saved) {
 
 void drop_python_objects(SavedVariable& saved) {
   const at::Tensor& data = intact_data_of(saved);
-  if (!data.defined() || data.is_leaf() || data.layout() != at::kStrided || data.is_nested() ||
-      data.key_set().has(c10::DispatchKey::Python)) {
+  if (data.is_leaf()) {
     return;
   }
   if (has_python_object(data) ? data.unsafeGetTensorImpl()->pyobj_slot()->has_unique_reference()
-                              : data.is_view() && !data._base().is_leaf()) {
+                              : data.is_view() && !base_of(data).is_leaf()) {
     at::Tensor alias = data.tensor_data();
     set_gradient_edge(alias, gradient_edge(data));
     saved.*member(SavedData()) = std::move(alias);

@@ -352,6 +352,7 @@ CROSSLANE_API SavedVariableHooks* hooks_of(const SavedVariable& saved);
 CROSSLANE_API const at::Tensor& intact_data_of(const SavedVariable& saved);
 /// Freeing a tensor takes the GIL if it or its base was ever in Python. Where Python has let go,
 /// this saves an alias with the same history and version, which backward can free without it.
+/// The saved tensor must be intact, plain and dense.
 CROSSLANE_API void drop_python_objects(SavedVariable& saved);
 
 template <typename Function>

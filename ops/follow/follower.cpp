@@ -180,9 +180,10 @@ void Follower::open() {
 
 void Follower::close(at::TensorList leaving, uint64_t end_node) {
   drop_unused_copies();
-  std::unique_ptr<StagePass> pass = open_->close(
-      leaving, end_node,
-      {step_.seeds.of(stage_, micro_batch_), caches_casts_, step_.shares_device(stage_)});
+  std::unique_ptr<StagePass> pass =
+      open_->close(leaving, end_node,
+                   {step_.seeds.of(stage_, micro_batch_), caches_casts_,
+                    step_.shares_device(stage_), step_.stages.share_the_gil});
   if (std::exchange(has_met_hooks_, false)) {
     pass->note_saved_tensor_hooks();
   }
@@ -274,8 +275,7 @@ at::Tensor Follower::copy_to(const at::Tensor& tensor, c10::Device device) {
 
 void Follower::execute(OpCall& call) {
   const auto run_op = [&] { StageMover::execute(call); };
-  ++op_count_;
-  has_met_hooks_ |= regions_->is_under_hooks();
+  count_ops(1);
   Tensors arguments;
   bool has_values = false;
   bool makes_rows = false;
@@ -320,10 +320,13 @@ void Follower::execute(OpCall& call) {
 
 void Follower::note_compiled_block() {
   constexpr size_t kOpsInBlock = 40;  // About as long as the host takes for it.
-  op_count_ += kOpsInBlock;
-  // It may be all that runs inside a checkpoint.
+  count_ops(kOpsInBlock);
+  regions_->note_op({});  // It may be all that runs inside a checkpoint.
+}
+
+void Follower::count_ops(size_t count) {
+  op_count_ += count;
   has_met_hooks_ |= regions_->is_under_hooks();
-  regions_->note_op({});
 }
 
 Detached Follower::take_outputs() {

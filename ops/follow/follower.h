@@ -39,6 +39,7 @@ class Follower final : public pipeline::MicroBatch, public StageMover {
   /// `leaves` are the last of `outputs` many.
   void find_seed(const Formula& formula, at::TensorList leaves, size_t outputs);
   void open();
+  void count_ops(size_t count);
   void close(at::TensorList leaving, uint64_t end_node);
   void go_on_to(size_t stage, at::TensorList arguments);
 

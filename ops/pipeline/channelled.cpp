@@ -45,7 +45,7 @@ size_t Channelled::forward(size_t stage, const Task& task) {
                        *output_sizes);
       },
       StageRun::Settings{step_.seeds.of(stage, micro_batch_), step_.caches_casts[stage],
-                         step_.shares_device(stage)},
+                         step_.shares_device(stage), step_.stages.share_the_gil},
       step_.caller);
 
   Detached inputs = portals_.receive(number, &lane);

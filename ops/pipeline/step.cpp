@@ -66,7 +66,8 @@ size_t Step::run(const schedule::Task& task, const schedule::TaskGraph& graph, b
   }
   // Such a backward pass, as of compiled code, wants the GIL about as often as its forward one.
   const auto& pass = batch_[task.micro_batch]->passes[task.stage];
-  const bool runs_python = pass && pass->runs_python() && task.kind != schedule::Kind::kRecompute;
+  const bool runs_python =
+      pass && (task.kind == schedule::Kind::kRecompute ? pass->runs_twice() : pass->runs_python());
   try {
     run_backward(task, graph.splits_backward, keep_graph);
   } catch (const std::exception&) {

@@ -23,7 +23,8 @@ void Turns::Taker::begin(const schedule::Task& task) {
   const bool is_new = task.kind == schedule::Kind::kForward && task.micro_batch == 0;
   const Record& usual = is_new && task.stage > 0 ? turns_.first_ : *record_;
   is_first_ = is_new && task.stage == 0;
-  if (record_->shortest <= kShortTask) {
+  const bool wants_the_gil = task.kind == schedule::Kind::kForward || record_->has_small_ops;
+  if (wants_the_gil && record_->shortest <= kShortTask) {
     spin_for_turn();
   } else if (usual.has_small_ops) {
     sleep_for_turn();

@@ -16,7 +16,10 @@ void spare_backward_the_gil(const std::vector<Node*>& nodes) {
     torch_private::list_saved(*node, saved);
   }
   for (torch_private::SavedVariable* one : saved) {
-    torch_private::drop_python_objects(*one);
+    if (const at::Tensor& data = torch_private::intact_data_of(*one);
+        data.defined() && graph::has_view(data)) {
+      torch_private::drop_python_objects(*one);
+    }
   }
 }
 
@@ -36,7 +39,10 @@ Detached StagePass::forward(Detached inputs, const Recompute* recompute, Gradien
   Detached outputs = recompute != nullptr ? record(inputs.tensors, *recompute, sums)
                                           : run(inputs.tensors, Phase::kForward);
   if (recompute == nullptr) {
-    spare_backward_the_gil(look_at_graph(sums));
+    const std::vector<Node*> nodes = look_at_graph(sums);
+    if (settings_.shares_the_gil) {
+      spare_backward_the_gil(nodes);
+    }
   }
   if (!rerun_) {
     function_ = nullptr;
@@ -56,15 +62,18 @@ edge_list StagePass::cut_off(edge_list outputs, c10::function_ref<bool(const Edg
   needs_grad_.assign(inputs.size(), true);
   const std::vector<Node*> nodes = look_at_graph(nullptr);
   for (Node* node : nodes) {
-    runs_python_ |= torch_private::runs_a_program(*node);
     has_pure_backward_ &= !torch_private::has_hooks(*node) && !torch_private::is_custom(*node);
   }
-  spare_backward_the_gil(nodes);
+  if (settings_.shares_the_gil) {
+    spare_backward_the_gil(nodes);
+  }
   return inputs;
 }
 
 std::vector<Node*> StagePass::look_at_graph(GradientSums* sums) {
   std::vector<Node*> nodes = graph().own_nodes(sums);
+  runs_python_ |=
+      std::ranges::any_of(nodes, [](Node* node) { return torch_private::runs_a_program(*node); });
   is_reentrant_ = std::ranges::any_of(nodes, [](const Node* node) {
     return torch_private::is_python_function(*node) &&
            node->name().find("Checkpoint") != std::string::npos;

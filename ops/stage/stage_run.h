@@ -39,6 +39,7 @@ class StageRun {
     bool caches_casts = false;
     /// Whether another lane is on the same device.
     bool shares_device = false;
+    bool shares_the_gil = false;
   };
   struct Result {
     Detached outputs;
