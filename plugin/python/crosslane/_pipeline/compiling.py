@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from crosslane import _torch_private
 from crosslane._messages import warn
 from crosslane._native import classes, is_recording
-from crosslane._pipeline.patches import Patch
+from crosslane._pipeline.patches import Patch, stock
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 # Each device needs code of its own, for each mode and for sizes that are fixed or open.
@@ -27,7 +27,6 @@ _BACKEND = "inductor"
 RUNS_ON_LANES = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 Graph = Callable[..., Any]
-stock_cond = torch.cond
 
 
 def repeated_blocks(modules: Mapping[str, nn.Module]) -> list[str]:
@@ -150,13 +149,18 @@ def call_block(
     return module._call_impl(*args, **kwargs)
 
 
+@functools.cache
+def _enter_fake_mode_once() -> None:
+    # With no GPU, torch 2.11 keeps a pointer into the first thread that does this, past its end.
+    with _torch_private.FakeTensorMode():
+        pass
+
+
 @contextmanager
 def settings() -> Iterator[None]:
     """For the caller, whose context the lanes get. Blocks of one kind may differ in their hooks."""
     config: Any = _torch_private.dynamo_config
-    # With no GPU, torch 2.11 keeps a pointer into the first thread that does this, past its end.
-    with _torch_private.FakeTensorMode():
-        pass
+    _enter_fake_mode_once()
     limit = max(config.recompile_limit, _MOST_VERSIONS)
     with (
         config.patch(recompile_limit=limit, skip_nnmodule_hook_guards=False),
@@ -168,7 +172,7 @@ def settings() -> Iterator[None]:
 def eager_cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
     """`torch.cond` without Dynamo, unless something is tracing it."""
     if is_recording() or _torch_private.are_transforms_active():
-        return stock_cond(pred, true_fn, false_fn, operands)
+        return stock(torch, "cond")(pred, true_fn, false_fn, operands)
     return (true_fn if pred else false_fn)(*operands)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from crosslane._lane import Lane
 from crosslane._native import classes
-from crosslane._pipeline.compiling import Clearance, call_block, eager_cond, stock_cond
+from crosslane._pipeline.compiling import Clearance, call_block, eager_cond
 from crosslane._pipeline.patches import patched, stock
 
 _SLOT = "_compiled_call_impl"
@@ -112,7 +112,7 @@ def _get_device_states(*args: Any) -> Any:
 
 def _cond(*args: Any, **kwargs: Any) -> Any:
     """The op traces both branches on each call, which two lanes cannot do at once."""
-    return (stock_cond if current.keeper is None else eager_cond)(*args, **kwargs)
+    return (stock(torch, "cond") if current.keeper is None else eager_cond)(*args, **kwargs)
 
 
 _PATCHES = [
