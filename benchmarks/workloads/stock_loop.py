@@ -37,7 +37,8 @@ def step_of(way: str, device: torch.device) -> Step:
 def run(bench: Bench) -> None:
     contenders = {way: partial(step_of, way) for way in (STOCK, TRAIN_STEP)}
     seconds = bench.time(contenders)
-    peaks = {way: memory.peak_allocated(one, bench.device) for way, one in contenders.items()}
+    peak = memory.peak_allocated if bench.device.type == "cpu" else memory.peak_bytes
+    peaks = {way: float(peak(one, bench.device)) for way, one in contenders.items()}
     report.print_figures("peak allocated", peaks, report.size)
     # On CPU lanes, the graph that stays for a second backward also fragments malloc's heap.
     bench.peak_memory(contenders)
