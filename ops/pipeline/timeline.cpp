@@ -9,7 +9,8 @@ namespace crosslane::pipeline {
 Timeline::Moment Timeline::Moment::on(const Lane& lane) {
   std::shared_ptr<c10::Event> event;
   if (has_streams(lane.device())) {
-    event = std::make_shared<c10::Event>(lane.device().type(), c10::EventFlag::BACKEND_DEFAULT);
+    constexpr c10::EventFlag kTiming{1};  // Older torch knows it only by a name now deprecated.
+    event = std::make_shared<c10::Event>(lane.device().type(), kTiming);
     event->record(lane.stream());
   }
   return {Clock::now(), std::move(event)};
