@@ -30,6 +30,7 @@ struct ForwardThread::Baton {
     }
   }
 
+  std::thread thread;
   std::mutex mutex;
   std::condition_variable passed;
   bool is_with_job = true;
@@ -40,23 +41,27 @@ struct ForwardThread::Baton {
 ForwardThread::ForwardThread() : baton_(std::make_shared<Baton>()), process_(getpid()) {
   std::promise<void> exit;
   exit_ = exit.get_future();
-  std::thread([baton = baton_, exit = std::move(exit)]() mutable {
+  baton_->thread = std::thread([baton = baton_, exit = std::move(exit)]() mutable {
     exit.set_value_at_thread_exit();
     baton->serve();
-  }).detach();
+  });
   std::unique_lock lock(baton_->mutex);
   baton_->passed.wait(lock, [&] { return !baton_->is_with_job; });
 }
 
 ForwardThread::~ForwardThread() {
-  // A forked child has the memory and not the thread.
+  // A forked child has the memory and not the thread, whose copy of the pointer keeps the baton.
   if (process_ == getpid()) {
     {
       const std::scoped_lock lock(baton_->mutex);
       baton_->is_stopping = true;
     }
     baton_->passed.notify_one();
-    exit_.wait_for(LaneThreads::kPatienceAtExit);
+    if (exit_.wait_for(LaneThreads::kPatienceAtExit) == std::future_status::ready) {
+      baton_->thread.join();
+    } else {
+      baton_->thread.detach();
+    }
   }
 }
 
