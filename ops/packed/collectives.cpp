@@ -1,7 +1,9 @@
 // What a packed variable does across its components.
+#include "packed/collectives.h"
+
 #include <ATen/ATen.h>
+#include <ATen/MemoryOverlap.h>
 #include <crosslane/input_buffer.h>
-#include <crosslane/packed_variable.h>
 
 #include "core/plain.h"
 #include "core/streams.h"
@@ -13,17 +15,7 @@ namespace {
 /// after all that the lanes have queued, and before all that they queue next.
 class Borrow {
  public:
-  Borrow(const PackedVariable& variable, const char* method) : variable_(variable) {
-    for (size_t index = 0; index < variable.components().size(); ++index) {
-      TORCH_CHECK_VALUE(!variable.components()[index].is_meta(), "crosslane.PackedVariable.",
-                        method, ": the component on ", variable.devices()[index].name(),
-                        " is on the meta device and has no data");
-      const at::Tensor& component = variable.components()[index];
-      TORCH_CHECK_VALUE(component.layout() != at::kStrided || !are_plain(component) ||
-                            torch_private::storage_initialized(component),
-                        "crosslane.PackedVariable.", method, ": the storage of the component on ",
-                        variable.devices()[index].name(), " has been freed; resize it back first");
-    }
+  explicit Borrow(const PackedVariable& variable) : variable_(variable) {
     for (size_t index = 0; index < variable.components().size(); ++index) {
       take(variable.components()[index], index);
     }
@@ -56,14 +48,45 @@ class Borrow {
 
 }  // namespace
 
+void check_readable(const PackedVariable& variable, const char* method) {
+  for (size_t index = 0; index < variable.components().size(); ++index) {
+    const at::Tensor& component = variable.components()[index];
+    TORCH_CHECK_VALUE(!component.is_meta(), "crosslane.PackedVariable.", method,
+                      ": the component on ", variable.devices()[index].name(),
+                      " is on the meta device and has no data");
+    TORCH_CHECK_VALUE(component.layout() != at::kStrided || !are_plain(component) ||
+                          torch_private::storage_initialized(component),
+                      "crosslane.PackedVariable.", method, ": the storage of the component on ",
+                      variable.devices()[index].name(), " has been freed; resize it back first");
+  }
+}
+
+void check_fillable(const PackedVariable& variable, const char* method, const at::Tensor& source) {
+  check_readable(variable, method);
+  for (size_t index = 0; index < variable.components().size(); ++index) {
+    const at::Tensor& component = variable.components()[index];
+    const bool is_expanded = component.layout() == at::kStrided && !component.is_nested() &&
+                             component.sym_numel() > 0 &&
+                             at::has_internal_overlap(component) == at::MemOverlap::Yes;
+    const bool is_locked = component.is_inference() && !c10::InferenceMode::is_enabled();
+    TORCH_CHECK_VALUE(component.is_same(source) || !(is_expanded || is_locked),
+                      "crosslane.PackedVariable.", method, ": the component on ",
+                      variable.devices()[index].name(),
+                      is_expanded ? " is expanded" : " was made in inference mode",
+                      ", and cannot be written to; pack a clone of it");
+  }
+}
+
 const PackedVariable& PackedVariable::broadcast(const Lane& source) const {
   const at::Tensor original = get_var_on_device(source);
-  Borrow(*this, "broadcast").fill_all(original);
+  check_fillable(*this, "broadcast", original);
+  Borrow(*this).fill_all(original);
   return *this;
 }
 
 const PackedVariable& PackedVariable::all_reduce() const {
-  const Borrow borrowed(*this, "all_reduce");
+  check_fillable(*this, "all_reduce");
+  const Borrow borrowed(*this);
   const c10::Device home = components()[0].device();
   borrowed.fill_all(
       accumulate(c10::fmap(components(), [&](const at::Tensor& one) { return one.to(home); })));
@@ -71,7 +94,8 @@ const PackedVariable& PackedVariable::all_reduce() const {
 }
 
 const PackedVariable& PackedVariable::reduce_grads() const {
-  const Borrow borrowed(*this, "reduce_grads");
+  check_readable(*this, "reduce_grads");
+  const Borrow borrowed(*this);
   const auto& tensors = components();
   InputBuffer sum(1);
   for (size_t index = 0; index < tensors.size(); ++index) {

@@ -9,6 +9,7 @@
 #include "core/streams.h"
 #include "core/torch_private.h"
 #include "core/write_counts.h"
+#include "packed/collectives.h"
 
 namespace crosslane {
 namespace {
@@ -71,11 +72,26 @@ std::vector<bool> find_shared(const std::vector<PackedVariable>& variables, cons
   return shared;
 }
 
+template <typename Part>
+bool suits_a_bucket(const PackedVariable& variable, const Part& part_of) {
+  const std::vector<at::Tensor>& components = variable.components();
+  const at::Tensor& first = part_of(components[0]);
+  bool suits = true;
+  for (size_t lane = 0; suits && lane < components.size(); ++lane) {
+    const at::Tensor& part = part_of(components[lane]);
+    suits = is_small(part) && part.dtype() == first.dtype() && part.sizes() == first.sizes() &&
+            part.device() == variable.devices()[lane].device() &&
+            (part.is_same(components[lane]) || !part.requires_grad());
+  }
+  return suits;
+}
+
 /// Calls `together` on buckets of one dtype, on the current streams, and `alone` on each variable
-/// that does not suit one. `part_of` gives the tensor that is meant of a component.
-template <typename Part, typename Together, typename Alone>
+/// that does not suit one, once all of those have passed `check`. `part_of` gives the tensor that
+/// is meant of a component.
+template <typename Part, typename Together, typename Check, typename Alone>
 void in_buckets(const std::vector<PackedVariable>& variables, const Part& part_of,
-                const Together& together, const Alone& alone) {
+                const Together& together, const Check& check, const Alone& alone) {
   const at::NoGradGuard no_grad;
   const torch_private::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const std::vector<Lane>& lanes = variables[0].devices();
@@ -89,22 +105,20 @@ void in_buckets(const std::vector<PackedVariable>& variables, const Part& part_o
     }
   };
   std::map<at::ScalarType, std::pair<ByLane, size_t>> open;
-  const std::vector<bool> shared = find_shared(variables, part_of);
+  std::vector<bool> is_alone = find_shared(variables, part_of);
   for (size_t index = 0; index < variables.size(); ++index) {
-    const PackedVariable& variable = variables[index];
-    const std::vector<at::Tensor>& components = variable.components();
-    const at::Tensor& first = part_of(components[0]);
-    bool suits = !shared[index];
-    for (size_t lane = 0; suits && lane < lanes.size(); ++lane) {
-      const at::Tensor& part = part_of(components[lane]);
-      suits = is_small(part) && part.dtype() == first.dtype() && part.sizes() == first.sizes() &&
-              part.device() == lanes[lane].device() &&
-              (part.is_same(components[lane]) || !part.requires_grad());
+    if (is_alone[index] || !suits_a_bucket(variables[index], part_of)) {
+      is_alone[index] = true;
+      check(variables[index]);
     }
-    if (!suits) {
-      alone(variable);
+  }
+  for (size_t index = 0; index < variables.size(); ++index) {
+    if (is_alone[index]) {
+      alone(variables[index]);
       continue;
     }
+    const std::vector<at::Tensor>& components = variables[index].components();
+    const at::Tensor& first = part_of(components[0]);
     auto& [bucket, bytes] = open[first.scalar_type()];
     bucket.resize(lanes.size());
     for (size_t lane = 0; lane < lanes.size(); ++lane) {
@@ -194,7 +208,10 @@ const PackedGroup& PackedGroup::broadcast(const Lane& source) const {
       }
     }
   };
-  in_buckets(variables_, itself, together,
+  const auto check = [&](const PackedVariable& one) {
+    check_fillable(one, "broadcast", one.components()[from]);
+  };
+  in_buckets(variables_, itself, together, check,
              [&](const PackedVariable& one) { one.broadcast(source); });
   return *this;
 }
@@ -206,7 +223,9 @@ const PackedGroup& PackedGroup::all_reduce() const {
       fill_from(own, total);
     }
   };
-  in_buckets(variables_, itself, together, [](const PackedVariable& one) { one.all_reduce(); });
+  const auto check = [](const PackedVariable& one) { check_fillable(one, "all_reduce"); };
+  in_buckets(variables_, itself, together, check,
+             [](const PackedVariable& one) { one.all_reduce(); });
   return *this;
 }
 
@@ -224,7 +243,9 @@ const PackedGroup& PackedGroup::reduce_grads() const {
   const auto grad_of = [](const at::Tensor& component) -> const at::Tensor& {
     return component.grad();
   };
-  in_buckets(variables_, grad_of, together, [](const PackedVariable& one) { one.reduce_grads(); });
+  const auto check = [](const PackedVariable& one) { check_readable(one, "reduce_grads"); };
+  in_buckets(variables_, grad_of, together, check,
+             [](const PackedVariable& one) { one.reduce_grads(); });
   return *this;
 }
 

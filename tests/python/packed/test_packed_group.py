@@ -130,3 +130,20 @@ def test_a_freed_component_is_refused():
     for handle in (variable, cl.PackedGroup([variable])):
         with pytest.raises(ValueError, match="on cpu:1 has been freed"):
             handle.all_reduce()
+
+
+@pytest.mark.parametrize("call", [lambda one: one.all_reduce(), lambda one: one.broadcast("cpu:0")])
+@pytest.mark.parametrize("fault", ["expanded", "made in inference mode"])
+def test_a_component_that_takes_no_writes_is_refused_before_any(call, fault):
+    with torch.inference_mode(fault != "expanded"):
+        last = torch.ones(1).expand(3) if fault == "expanded" else torch.ones(3)
+    lanes = ["cpu:0", "cpu:1", "cpu:2"]
+    strided = [torch.full((6,), float(number))[::2] for number in range(3)]
+    tensors = [torch.full((3,), 2.0), torch.zeros(3), last]
+    earlier, variable = (cl.PackedVariable(one, lanes) for one in (strided, tensors))
+    for handle in (variable, cl.PackedGroup([earlier, variable])):
+        with pytest.raises(ValueError, match=f"on cpu:2 .*{fault}"):
+            call(handle)
+    assert [one[0] for one in strided + tensors] == [0, 1, 2, 2, 0, 1]
+    variable.broadcast("cpu:2")
+    assert [one[0] for one in tensors] == [1, 1, 1]
