@@ -4,6 +4,7 @@
 #include <ATen/OpMathType.h>
 
 #include "core/costs.h"
+#include "core/dispatch.h"
 #include "core/torch_private.h"
 #include "graph/program.h"
 
@@ -37,6 +38,9 @@ const char* fault_of_vmap(const functorch::VmapLayer& layer, const c10::Operator
   if (schema.name() == "aten::roll" && arguments[0].toTensor().dim() == 0) {
     return "vmap would mix the slices";
   }
+  if (schema.name() == "aten::flip" && arguments[0].toTensor().dim() == 0) {
+    return "vmap would look for a dimension in a 0-dim slice";
+  }
   const auto is_sliced = [&](size_t index) {
     return arguments[index].isTensor() && layer.is_sliced(arguments[index].toTensor());
   };
@@ -48,6 +52,12 @@ const char* fault_of_vmap(const functorch::VmapLayer& layer, const c10::Operator
   }
   if (schema.name().starts_with("aten::index_fill") && !is_sliced(0) && is_sliced(3)) {
     return "vmap would fill all slices with one value";
+  }
+  if (schema.name().starts_with("aten::index_fill") && arguments[3].isTensor() && is_traced()) {
+    return "the sizes in its backward would depend on values";
+  }
+  if (schema.name() == "aten::as_strided" && is_sliced(0)) {
+    return "vmap would share the gradient among slices that overlap";
   }
   if (is_among(schema.name(), {"aten::clamp", "aten::clip"}) && !is_sliced(0) &&
       arguments[1].isTensor() && arguments[2].isTensor() && is_sliced(1) != is_sliced(2)) {

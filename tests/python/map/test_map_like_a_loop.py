@@ -200,3 +200,23 @@ def test_a_scalar_slice_that_is_wider_than_the_other_operand(op, wide, narrow):
     xs = torch.tensor([1.1, 2.3, 7.7, 65_537], dtype=torch.float64).to(wide)
     shared = torch.tensor([1.1, 2.3, 7.7, 0.001], dtype=torch.float64).to(narrow)
     assert_close(*(outcome(run, lambda x: op(shared, x), xs) for run in (cl.map, looped)))
+
+
+def test_strides_into_slices_that_overlap():
+    def body(x):
+        return x.as_strided((2,), (1,))
+
+    xs = torch.randn(4).expand(3, 4)
+    assert_close(outcome(cl.map, body, xs), outcome(looped, body, xs))
+
+
+@pytest.mark.parametrize("op", ["flip", "index_fill"])
+def test_compiled_where_vmap_cannot_be_traced(op):
+    xs, value = torch.randn(4, 3), torch.randn((), requires_grad=True)
+    index = torch.tensor([0, 0, 2])
+
+    def body(x):
+        return x[0].flip(0) * value if op == "flip" else x.index_fill(0, index, value)
+
+    compiled = torch.compile(lambda f, xs: cl.map(f, xs), backend="aot_eager")
+    assert_close(outcome(compiled, body, xs, [value]), outcome(looped, body, xs, [value]))
