@@ -189,6 +189,18 @@ void define_walk(torch::Library& m) {
                     const follow::Mover* mover = follow::Mover::current();
                     return mover == nullptr ? 0 : static_cast<int64_t>(mover->count_scalars());
                   })
+      .def_static("begin_graph",
+                  [](int64_t id, const Tensors& written) {
+                    if (follow::Mover* mover = follow::Mover::current()) {
+                      mover->begin_graph(id, written);
+                    }
+                  })
+      .def_static("end_graph",
+                  [] {
+                    if (follow::Mover* mover = follow::Mover::current()) {
+                      mover->end_graph();
+                    }
+                  })
       .def_static("enter", [](int64_t stage, const Tensors& arguments) {
         follow::Mover* mover = follow::Mover::current();
         return mover == nullptr ? arguments : mover->enter(stage, arguments);
@@ -249,6 +261,7 @@ void define_following(torch::Library& m) {
              const auto& extents = seen_in(self, micro_batch).extents;
              return std::vector<std::tuple<std::string, int64_t>>(extents.begin(), extents.end());
            })
+      .def("factors", [](const FollowingPtr& self) { return self->following->factors(); })
       .def("epsilon", [](const FollowingPtr& self) { return seen_in(self, 0).epsilon; })
       // For each of the leaves' tensors: its kind, elements and magnitude.
       .def("leaves",

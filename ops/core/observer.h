@@ -37,6 +37,8 @@ class Observer {
   };
 
   virtual ~Observer() = default;
+  /// Whether it has taken an op, so that what runs now is not the model's own code.
+  virtual bool is_busy() const { return false; }
 
   static Observer* innermost(Role role);
   /// The fallbacks of the two dispatch keys.

@@ -123,6 +123,7 @@ void Follower::finish(const Tensors& returned) {
   Following::Seen& seen = following_.seen[micro_batch_];
   seen = {scalars_->finish(outputs), std::reduce(ops_.begin(), ops_.end()),
           scalars_->hash_of_reads(), epsilon_, std::move(extents_)};
+  following_.note_factors(std::exchange(factors_, {}));
   if (following_.rows > Rows::kWatched) {
     std::ranges::move(std::exchange(seen.scalars.leaves, {}), std::back_inserter(outputs));
   } else {
@@ -241,6 +242,9 @@ std::optional<c10::Device> Follower::prepare(OpCall& call) {
     }
     if (const Layout::Entry* entry = layout_.find(tensor)) {
       following_.note_use(*entry, entry->stage != stage_, is_written);
+      if (std::exchange(last_entry_, entry->number) != entry->number) {
+        place_ = static_cast<int64_t>(entry->number) + 1;
+      }
     }
   });
   return StageMover::prepare(call);
@@ -293,6 +297,8 @@ void Follower::execute(OpCall& call) {
     check_coupling(call);
     if (following_.rows == Rows::kTrial) {
       note_extents(call);
+    } else if (following_.rows == Rows::kStrict && call.facts.is_pointwise) {
+      note_factors(call);
     }
     scalars_->see(call, [&](const at::Tensor& tensor) { return has_rows(tensor); }, run_op);
   } else {

@@ -48,12 +48,14 @@ class Follower final : public pipeline::MicroBatch, public StageMover {
   at::Tensor stand_in_for(const at::Tensor& tensor) override;
   at::Tensor copy_to(const at::Tensor& tensor, c10::Device device) override;
   void execute(OpCall& call) override;
+  void note_graph(size_t id, const Tensors& written) override;
 
   bool has_rows(const at::Tensor& tensor);
   void check_other_micro_batch(const at::Tensor& tensor, const Origin& origin);
   void check_write(const at::Tensor& tensor);
   void check_coupling(const OpCall& call);
   void note_extents(const OpCall& call);
+  void note_factors(const OpCall& call);
 
   pipeline::StepContext& step_;
   std::shared_ptr<Following> owner_;
@@ -79,6 +81,10 @@ class Follower final : public pipeline::MicroBatch, public StageMover {
   /// Such gradients overflow or vanish unless they have their true size.
   bool has_narrow_floats_ = false;
   std::set<std::pair<std::string, int64_t>> extents_;
+  std::vector<Following::Factor> factors_;
+  /// Of the next factor: the latest tensor of the state, and above it the count of those since.
+  int64_t place_ = 0;
+  size_t last_entry_ = SIZE_MAX;
 
   bool builds_graph_ = at::GradMode::is_enabled();
   Crossings crossings_;

@@ -1,5 +1,7 @@
 // What a micro-batch does that involves the others.
+#include "core/plain.h"
 #include "follow/follower.h"
+#include "graph/constants.h"
 
 namespace crosslane::follow {
 namespace {
@@ -42,13 +44,21 @@ void Follower::check_write(const at::Tensor& tensor) {
   // Compiled code and transforms make tensors that no op is seen to.
   const bool is_own =
       origin ? origin->micro_batch == micro_batch_
-             : layout_.find(tensor) == nullptr &&
-                   (!tensor.is_leaf() || torch_private::storage_id_of(tensor) == nullptr);
+             : layout_.find(tensor) == nullptr && (is_in_graph_ || !tensor.is_leaf() ||
+                                                   torch_private::storage_id_of(tensor) == nullptr);
   if (!is_own) {
     following_.couple("the model writes to a buffer, a parameter or an input");
     if (following_.undo) {
       following_.undo->remember(tensor);
     }
+  }
+}
+
+/// Another graph may do other things with the rows, so it counts as another kind of op.
+void Follower::note_graph(size_t id, const Tensors& written) {
+  ops_.insert(id);
+  for (const at::Tensor& tensor : written) {
+    check_write(tensor);
   }
 }
 
@@ -92,6 +102,34 @@ void Follower::note_extents(const OpCall& call) {
   for (const int64_t dim : along) {
     if (-input.dim() <= dim && dim < input.dim()) {
       extents_.emplace(name, input.size(dim));
+    }
+  }
+}
+
+void Follower::note_factors(const OpCall& call) {
+  bool has_floats = false;
+  call.for_each_tensor([&](const at::Tensor& tensor, uint64_t /*bit*/) {
+    has_floats |= tensor.dim() > 0 && tensor.is_floating_point();
+  });
+  if (!has_floats) {
+    return;
+  }
+  const auto is_factor = [&](const at::Tensor& tensor) {
+    return graph::is_number(tensor) ||
+           (tensor.defined() && tensor.is_cpu() && tensor.is_floating_point() &&
+            tensor.layout() == at::kStrided && tensor.numel() == 1 && !tensor.requires_grad() &&
+            are_plain(tensor) && !has_rows(tensor));
+  };
+  for (const c10::IValue& argument : call.arguments()) {
+    std::optional<c10::Scalar> number;
+    if (argument.isDouble() || argument.isInt()) {
+      number = argument.toScalar();
+    } else if (argument.isTensor() && is_factor(argument.toTensor())) {
+      const Scope unrecorded(Role::kKernels, nullptr);
+      number = argument.toTensor().item();
+    }
+    if (number) {
+      factors_.emplace_back(place_ += int64_t{1} << 32, std::abs(number->toComplexDouble()));
     }
   }
 }

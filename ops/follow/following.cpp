@@ -5,6 +5,8 @@
 namespace crosslane::follow {
 
 void Following::attach(const std::shared_ptr<Following>& self, pipeline::Stages& stages) {
+  // Compiled code may refuse to keep its graph.
+  stages.has_one_backward = self->rows == Rows::kTrial;
   stages.windows = self->layout.windows();
   for (size_t stage = 0; stage < std::min(stages.windows.size(), stages.parameters.size());
        ++stage) {
@@ -105,6 +107,22 @@ void Following::couple(const std::string& reason) {
 std::string Following::coupling() {
   const std::scoped_lock lock(mutex_);
   return coupling_;
+}
+
+void Following::note_factors(const std::vector<Factor>& factors) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [place, size] : factors) {
+    auto& [least, greatest] = factors_.emplace(place, std::pair(size, size)).first->second;
+    least = std::min(least, size);
+    greatest = std::max(greatest, size);
+  }
+}
+
+std::vector<std::tuple<int64_t, double, double>> Following::factors() {
+  const std::scoped_lock lock(mutex_);
+  return c10::fmap(factors_, [](const auto& one) {
+    return std::tuple(one.first, one.second.first, one.second.second);
+  });
 }
 
 }  // namespace crosslane::follow

@@ -46,6 +46,8 @@ class Following {
     /// In a trial, each op that mixes the elements along some dimensions, and their number.
     std::set<std::pair<std::string, int64_t>> extents{};
   };
+  /// A place in forward where a pointwise op takes a number, and that number's magnitude.
+  using Factor = std::pair<int64_t, double>;
 
   Following(Layout state, Rows how, std::shared_ptr<Undo> writes)
       : layout(std::move(state)), rows(how), undo(std::move(writes)), uses_(layout.size()) {}
@@ -67,6 +69,9 @@ class Following {
   void couple(const std::string& reason);
   /// The first reason given; empty if there was none.
   std::string coupling();
+  void note_factors(const std::vector<Factor>& factors);
+  /// For each place, the least and the greatest magnitude in any micro-batch.
+  std::vector<std::tuple<int64_t, double, double>> factors();
 
   const Layout layout;
   const Rows rows;
@@ -86,6 +91,7 @@ class Following {
   std::vector<std::shared_ptr<StreamMark>> ends_;
   std::vector<std::atomic<uint8_t>> uses_;
   std::string coupling_;
+  ska::flat_hash_map<int64_t, std::pair<double, double>> factors_;
 };
 
 }  // namespace crosslane::follow

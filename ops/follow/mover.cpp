@@ -24,6 +24,17 @@ Tensors Mover::enter(size_t stage, const Tensors& arguments) {
   });
 }
 
+void Mover::begin_graph(size_t id, const Tensors& written) {
+  TORCH_CHECK_VALUE(std::ranges::all_of(written, &at::Tensor::defined),
+                    "crosslane.Pipeline: a compiled graph cannot write to None");
+  if (!is_busy_) {
+    is_busy_ = true;
+    const auto done = c10::make_scope_exit([&] { is_busy_ = false; });
+    note_graph(id, written);
+  }
+  is_in_graph_ = true;
+}
+
 void Mover::see(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   if (is_busy_ || !is_active() || (!layout_.is_fake() && is_without_values(op, stack))) {
     pass_on(Role::kRewriter, op, keys, stack);

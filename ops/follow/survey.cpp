@@ -126,7 +126,7 @@ bool Survey::note_use(const at::Tensor& tensor, bool is_written) {
   }
   if (memory->value != kNowhere) {
     profile_.values[memory->value].uses.push_back(position());
-  } else if (is_written) {
+  } else if (is_written && !is_in_graph_) {
     profile_.writes_inputs |= memory->is_input;
     undo_.remember(tensor);
   }
@@ -141,6 +141,13 @@ bool Survey::note_use(const at::Tensor& tensor, bool is_written) {
     }
   }
   return false;
+}
+
+void Survey::note_graph(size_t /*id*/, const Tensors& written) {
+  for (const at::Tensor& tensor : written) {
+    note_use(tensor, /*is_written=*/true);
+  }
+  end_position({}, 0);
 }
 
 void Survey::note_result(const at::Tensor& result, std::string_view op) {

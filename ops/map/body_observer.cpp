@@ -206,8 +206,9 @@ void BodyObserver::watch_grad_queries(const at::Tensor& tensor) {
   struct Watched final : torch_private::AutogradMeta {
     bool requires_grad() const override {
       auto* const asker = static_cast<BodyObserver*>(innermost(Role::kCalls));
+      const Observer* const rewriter = innermost(Role::kRewriter);
       if (asker != nullptr && asker->depth_ == 0 && !asker->verdict_ && vectorised_bodies > 0 &&
-          at::GradMode::is_enabled() &&
+          at::GradMode::is_enabled() && (rewriter == nullptr || !rewriter->is_busy()) &&
           !torch_private::tls_is_dispatch_key_excluded(kObserverKey)) {
         asker->verdict_ = std::make_exception_ptr(
             c10::Error("the body asks whether a slice requires grad, as hooks do"));

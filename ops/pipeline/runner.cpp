@@ -142,7 +142,7 @@ void Runner::attach_backward_pass(const std::shared_ptr<Step>& step, Tensors& ou
         self->check_may_run();
         if (!step->is_ahead()) {
           self->run(*step, self->schedule_for(Passes::kBackward, step->micro_batches(), policy),
-                    keep_graph);
+                    keep_graph && !step->stages().has_one_backward);
         }
         Tensors found = step->take_gradients();
         versions->check_same_edges(found.size());

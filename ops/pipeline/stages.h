@@ -54,6 +54,8 @@ class Stages {
   std::function<std::unique_ptr<MicroBatch>(StepContext&, const Bundles& inputs)> follow;
   /// For a model that keeps something of a call in its attributes, from one stage to another.
   bool one_forward_at_a_time = false;
+  /// No second backward pass will come, even if the first retains the caller's graph.
+  bool has_one_backward = false;
 
   /// In the place of the runner's.
   std::optional<schedule::Policy> policy;

@@ -51,6 +51,7 @@ LATE = {
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "inductor_state": "torch._inductor.virtualized:V",
+    "CompiledFxGraph": "torch._inductor.output_code:CompiledFxGraph",
     # A plan from shapes alone.
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     # Muon's learning rate for a shape.
@@ -62,6 +63,7 @@ LATE = {
 # What we know by its name alone.
 DYNAMO_MODULE = "torch._dynamo"
 INDUCTOR_MODULE = "torch._inductor"
+COMPILED_GRAPH_MODULE = "torch._inductor.output_code"
 COMPILED_CHILD = "_orig_mod"  # Of the module that torch.compile returns.
 STANCE = "_stance"  # In eval_frame, what torch.compiler.set_stance sets.
 STOP_ERROR_PREFIX = "_Stop"  # Of the exception with which a checkpoint ends its recompute.

@@ -370,6 +370,24 @@ def test_the_state_of_inductor_is_in_this_package(name):
     assert private.INDUCTOR_MODULE in sys.modules
 
 
+@pins("CompiledFxGraph", "COMPILED_GRAPH_MODULE")
+@pytest.mark.real_device
+def test_inductor_calls_a_graph_that_knows_its_writes(name, monkeypatch):
+    kind, seen = private.CompiledFxGraph, []
+    run = kind.__call__
+
+    def watched(graph, inputs):
+        seen.extend(inputs[at] for at in graph.mutated_input_idxs)
+        return run(graph, inputs)
+
+    compiled, total = torch.compile(lambda x, total: total.add_(x.sin())), torch.zeros(2)
+    compiled(torch.ones(2), total)
+    monkeypatch.setattr(kind, "__call__", watched)
+    compiled(torch.ones(2), total)
+    assert len(seen) == 1 and seen[0] is total
+    assert kind.__module__ == private.COMPILED_GRAPH_MODULE
+
+
 @pins("STOP_ERROR_PREFIX")
 def test_a_checkpoint_stops_its_recompute_with_this_exception(name):
     seen = []

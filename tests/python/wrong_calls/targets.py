@@ -276,7 +276,8 @@ VALID = {
     **_each(
         "_Walk.", "__init__ begin_pause begin_unobserved end end_module has_missed_saved", list
     ),
-    "_Walk.count_scalars": list,
+    **_each("_Walk.", "count_scalars end_graph", list),
+    "_Walk.begin_graph": lambda: [1, [leaf()]],
     "_Walk.begin": lambda: [make("_Layout")],
     "_Walk.begin_survey": lambda: [make("_Layout"), [leaf()], 1, make("_Undo")],
     "_Walk.begin_module": lambda: [0, False, [leaf()]],
@@ -284,7 +285,7 @@ VALID = {
     "_Walk.profile": lambda: [[leaf()]],
     "_Walk.enter": lambda: [1, [leaf()]],
     "_Following.__init__": lambda: [make("_Layout"), 2, make("_Undo")],
-    "_Following.coupling": list,
+    **_each("_Following.", "coupling factors", list),
     **_each("_Following.", "seen leaves watched_leaves extents", lambda: [0]),
     "_Following.join": lambda: [[[torch.ones(())], [torch.ones(())]]],
     "_Following.evaluate": lambda: [[torch.ones(())], []],
@@ -391,7 +392,7 @@ def _walking(instance, method):
     walk = classes._Walk() if instance is None else instance
     if method in ("count_memory", "has_missed_saved"):
         walk.begin_survey(*VALID["_Walk.begin_survey"]())
-    if method in ("begin_module", "end_module", "profile", "enter"):
+    if method in ("begin_module", "end_module", "profile", "enter", "begin_graph"):
         walk.begin_survey(*VALID["_Walk.begin_survey"]())
         walk.begin_module(*VALID["_Walk.begin_module"]())
     try:

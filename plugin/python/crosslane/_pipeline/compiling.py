@@ -1,11 +1,13 @@
 """`compile=True`: the repeated blocks run as compiled code, and the model itself is not changed."""
 
 import functools
+import math
+import sys
 import sysconfig
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
@@ -26,7 +28,8 @@ _BACKEND = "inductor"
 # On free-threaded Python, torch.compile's code crashes on any thread but the main one.
 RUNS_ON_LANES = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
-Graph = Callable[..., Any]
+Graph = Hashable
+"""Compiled code, with the powers of two of the Python floats that it is given."""
 
 
 def repeated_blocks(modules: Mapping[str, nn.Module]) -> list[str]:
@@ -53,6 +56,7 @@ class _NotCleared(Exception):
 
 class _Gate(threading.local):
     allows: Callable[[Graph], bool] | None = None
+    is_in_block = False
 
 
 _gate = _Gate()
@@ -63,12 +67,22 @@ def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 
 
-def _gated_backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Graph:
+def _gated_backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    # A float that has changed becomes such an input.
+    floats = [
+        at
+        for at, one in enumerate(inputs)
+        if isinstance(one, Tensor) and one.is_cpu and one.dim() == 0 and one.is_floating_point()
+        if not one.requires_grad
+    ]
     compiled = _torch_private.lookup_backend(_BACKEND)(graph, inputs)
 
     def gated(*args: Any) -> Any:
-        if _gate.allows is not None and not _gate.allows(compiled):
-            raise _NotCleared(compiled)
+        if _gate.allows is not None:
+            numbers = (args[at].item() for at in floats)
+            key = compiled, *(math.frexp(one)[1] if one else None for one in numbers)
+            if not _gate.allows(key):
+                raise _NotCleared(key)
         return compiled(*args)
 
     return gated
@@ -129,6 +143,7 @@ def call_block(
     _gate.allows = functools.partial(clearance.allows, module) if clearance else None
     block = classes._Walk()
     block.begin_unobserved()
+    _gate.is_in_block = True
     try:
         return _compiled_for(kind)(module, args, kwargs)
     except _NotCleared as refusal:
@@ -143,7 +158,7 @@ def call_block(
         warn(f"crosslane.Pipeline: a {kind.__name__} is not one graph, so it stays eager: {reason}")
     finally:
         block.end()
-        _gate.allows = None
+        _gate.allows, _gate.is_in_block = None, False
     if clearance is not None and graph is not None:
         return clearance.watch(module, graph, args, kwargs)
     return module._call_impl(*args, **kwargs)
@@ -174,6 +189,25 @@ def eager_cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> An
     if is_recording() or _torch_private.are_transforms_active():
         return stock(torch, "cond")(pred, true_fn, false_fn, operands)
     return (true_fn if pred else false_fn)(*operands)
+
+
+def _run_graph(graph: Any, inputs: Sequence[Any]) -> Any:
+    """Inductor makes its buffers unseen, so a write to one would look like a write to state."""
+    run = stock(_torch_private.CompiledFxGraph, "__call__")
+    if _gate.is_in_block or _torch_private.current_graph_task_id() != -1:
+        return run(graph, inputs)
+    classes._Walk.begin_graph(id(graph), [inputs[at] for at in graph.mutated_input_idxs])
+    try:
+        return run(graph, inputs)
+    finally:
+        classes._Walk.end_graph()
+
+
+def patches_for_graphs() -> list[Patch]:
+    """For what the user has compiled, if anything."""
+    if _torch_private.COMPILED_GRAPH_MODULE not in sys.modules:
+        return []
+    return [(_torch_private.CompiledFxGraph, "__call__", _run_graph)]
 
 
 def patches_for_lanes() -> list[Patch]:

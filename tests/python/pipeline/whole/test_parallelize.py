@@ -257,6 +257,26 @@ def test_checkpoints_inside_and_around(use_reentrant, rows, lanes):
         assert_same(x.grad, output)
 
 
+@pytest.mark.parametrize("mode", ["never", "always"])
+@pytest.mark.parametrize("chunk_size", [None, 1])
+@pytest.mark.parametrize("name", "acd")
+def test_a_map_over_the_rows_stays_vectorised(name, chunk_size, mode, lanes):
+    answers = set()
+
+    def body(m, x):
+        def of_row(row):
+            return getattr(m, name)(row / row.abs().sum())
+
+        h = m.c(m.b(m.a(x)))
+        answers.add(cl.explain_map(of_row, h).vectorised)
+        return m.d(cl.map(of_row, h, chunk_size=chunk_size))
+
+    model, plain = whole(lanes, Model(body), checkpoint=mode)
+    for _ in range(2):
+        assert_whole(model, plain, lanes.device, torch.randn(16, 4))
+    assert used(model) == {"": 8} and answers == {True}
+
+
 def test_a_transform_gets_the_plain_way(lanes):
     model, plain = whole(lanes, Model(chain))
     x = torch.randn(4, 4)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from crosslane._lane import Lane
 from crosslane._native import classes
-from crosslane._pipeline.compiling import Clearance, call_block, eager_cond
+from crosslane._pipeline.compiling import Clearance, call_block, eager_cond, patches_for_graphs
 from crosslane._pipeline.patches import patched, stock
 
 _SLOT = "_compiled_call_impl"
@@ -94,7 +94,7 @@ class Keeper:
                 door.users += 1
         outer, current.keeper = current.keeper, self
         try:
-            with patched(_PATCHES):
+            with patched([*_PATCHES, *patches_for_graphs()]):
                 yield
         finally:
             current.keeper = outer

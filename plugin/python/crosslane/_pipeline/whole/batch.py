@@ -21,7 +21,7 @@ from crosslane._pipeline.memory.fit import Fit
 from crosslane._pipeline.memory.work import Passes, longest_of
 from crosslane._pipeline.trees import open_objects, tensors_in
 from crosslane._pipeline.whole import choices
-from crosslane._pipeline.whole.check import Verdict, first_check
+from crosslane._pipeline.whole.check import Verdict, check_more_rows, first_check
 from crosslane._pipeline.whole.job import Job, Prepared
 from crosslane._pipeline.whole.joining import Coupled
 from crosslane._pipeline.whole.micro_batches import delivered, run_checked, run_unchecked
@@ -30,6 +30,7 @@ from crosslane._pipeline.whole.walk import may_pipeline, walk
 from crosslane._pipeline.whole.ways import Way, ways_to_cut
 
 _NO_WAY = "the inputs have no rows in common, and are not marked as Batched or Chunks"
+_NORM = " (batch norm couples the rows unless it is in eval mode)"
 
 
 def _mode_of(job: Job, inventory: Inventory) -> Hashable:
@@ -134,6 +135,7 @@ class WholeBatch:
                 verdict = verdicts[key] = self._verdicts.get(key) or first_check(
                     prepared, way, sizes, is_likely=way is first
                 )
+                check_more_rows(prepared, way, sizes, verdict)
                 if not verdict.reason:
                     self._remember(verdicts)
                     try:
@@ -153,7 +155,8 @@ class WholeBatch:
         # Only now, as a trial's error may have been the model's own.
         self._remember(verdicts)
         if not job.is_inner and job.chunks > 1 and (reasons or (has_tensors and not first)):
-            self._tell_of_fallback(reasons[0] if reasons else _NO_WAY)
+            has_norm = reasons and training_batch_norms(job.entry.module)
+            self._tell_of_fallback((reasons[0] if reasons else _NO_WAY) + _NORM * bool(has_norm))
         return output
 
     def _prepare(self, job: Job, inventory: Inventory, way: Way | None) -> Prepared:

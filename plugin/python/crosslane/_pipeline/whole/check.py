@@ -18,6 +18,7 @@ from crosslane._pipeline.reach import Change
 from crosslane._pipeline.trees import leaves_of, map_tensors, tensors_in
 from crosslane._pipeline.whole import differences
 from crosslane._pipeline.whole.differences import Sketch
+from crosslane._pipeline.whole.factors import Factors
 from crosslane._pipeline.whole.job import Prepared
 from crosslane._pipeline.whole.joining import Coupled, Rule, guess, learn
 from crosslane._pipeline.whole.results import Kind, Learnt, Number, Results
@@ -36,6 +37,8 @@ class Verdict:
     difference: str = ""
     learnt: Learnt = field(default_factory=lambda: Learnt({}, {}, set()))
     signatures: set[Hashable] = field(default_factory=set)
+    factors: Factors = field(default_factory=Factors)
+    most_rows: int = 0
     habit: Any = field(default_factory=lambda: classes._BackwardHabit())
 
 
@@ -271,6 +274,13 @@ def _with_all_rows(prepared: Prepared, way: Way, sizes: Sequence[int], verdict: 
         if other.reason and other.has_run:  # A model may refuse to train without grad.
             verdict.reason, verdict.difference = other.reason, other.difference
     return verdict
+
+
+def check_more_rows(prepared: Prepared, way: Way, sizes: Sequence[int], verdict: Verdict) -> None:
+    """If there are more than in any call that this verdict has served."""
+    if 0 < verdict.most_rows < way.rows and not verdict.reason:
+        _with_all_rows(prepared, way, sizes, verdict)
+    verdict.most_rows = max(verdict.most_rows, way.rows)
 
 
 def first_check(prepared: Prepared, way: Way, sizes: Sequence[int], *, is_likely: bool) -> Verdict:

@@ -76,7 +76,11 @@ def _run_strictly(
 def run_checked(prepared: Prepared, way: Way, sizes: Sequence[int], verdict: Verdict) -> Any:
     """Raises Coupled if this batch shows what the check did not. A lasting reason is noted."""
     clearance = Clearance(verdict.learnt.graphs)
+    uncut = {leaf.name: leaf.value for leaf in way.leaves if leaf.dim is None}
+    tensors = {name: one for name, one in uncut.items() if isinstance(one, Tensor)}
+    factors = [*verdict.factors.held_in(tensors | prepared.placed.inventory.tensors)]
     held = [_run_strictly(prepared, way, sizes, verdict, clearance)]
+    factors += held[0].following.factors()
 
     def check_again() -> None:
         pieces, signatures = _pieces_that_differ(way, held[0], verdict), held[0].signatures()
@@ -88,6 +92,7 @@ def run_checked(prepared: Prepared, way: Way, sizes: Sequence[int], verdict: Ver
             raise Coupled(verdict.reason)
         if verdict.is_conclusive:
             verdict.signatures |= signatures
+            verdict.factors.add(factors)
         if not held:
             if fit and fit.call.passes == Passes.EARLY:
                 prepared.habit.expect()
@@ -97,7 +102,7 @@ def run_checked(prepared: Prepared, way: Way, sizes: Sequence[int], verdict: Ver
     new = held[0].signatures() - verdict.signatures
     if sum(isinstance(one, frozenset) for one in verdict.signatures) >= _MOST_READS_CHECKED:
         new = {one for one in new if not isinstance(one, frozenset)}
-    if new and held[0].has_one_formula:
+    if (not verdict.factors.cover(factors) or new) and held[0].has_one_formula:
         check_again()
     joined = []
     with suppress(Coupled):
