@@ -190,9 +190,9 @@ void define_walk(torch::Library& m) {
                     return mover == nullptr ? 0 : static_cast<int64_t>(mover->count_scalars());
                   })
       .def_static("begin_graph",
-                  [](int64_t id, const Tensors& written) {
+                  [](int64_t id, const Tensors& inputs, const Tensors& written) {
                     if (follow::Mover* mover = follow::Mover::current()) {
-                      mover->begin_graph(id, written);
+                      mover->begin_graph(id, inputs, written);
                     }
                   })
       .def_static("end_graph",
@@ -262,6 +262,8 @@ void define_following(torch::Library& m) {
              return std::vector<std::tuple<std::string, int64_t>>(extents.begin(), extents.end());
            })
       .def("factors", [](const FollowingPtr& self) { return self->following->factors(); })
+      .def("has_graphs",
+           [](const FollowingPtr& self) { return self->following->has_graphs.load(); })
       .def("epsilon", [](const FollowingPtr& self) { return seen_in(self, 0).epsilon; })
       // For each of the leaves' tensors: its kind, elements and magnitude.
       .def("leaves",

@@ -297,7 +297,7 @@ void Follower::execute(OpCall& call) {
     check_coupling(call);
     if (following_.rows == Rows::kTrial) {
       note_extents(call);
-    } else if (following_.rows == Rows::kStrict && call.facts.is_pointwise) {
+    } else if (following_.rows == Rows::kStrict && call.facts.factors != 0) {
       note_factors(call);
     }
     scalars_->see(call, [&](const at::Tensor& tensor) { return has_rows(tensor); }, run_op);

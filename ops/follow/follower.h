@@ -48,7 +48,7 @@ class Follower final : public pipeline::MicroBatch, public StageMover {
   at::Tensor stand_in_for(const at::Tensor& tensor) override;
   at::Tensor copy_to(const at::Tensor& tensor, c10::Device device) override;
   void execute(OpCall& call) override;
-  void note_graph(size_t id, const Tensors& written) override;
+  void note_graph(size_t id, const Tensors& inputs, const Tensors& written) override;
 
   bool has_rows(const at::Tensor& tensor);
   void check_other_micro_batch(const at::Tensor& tensor, const Origin& origin);
@@ -56,6 +56,7 @@ class Follower final : public pipeline::MicroBatch, public StageMover {
   void check_coupling(const OpCall& call);
   void note_extents(const OpCall& call);
   void note_factors(const OpCall& call);
+  void note_factor(const c10::IValue& value);
 
   pipeline::StepContext& step_;
   std::shared_ptr<Following> owner_;

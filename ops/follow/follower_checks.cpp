@@ -55,8 +55,12 @@ void Follower::check_write(const at::Tensor& tensor) {
 }
 
 /// Another graph may do other things with the rows, so it counts as another kind of op.
-void Follower::note_graph(size_t id, const Tensors& written) {
+void Follower::note_graph(size_t id, const Tensors& inputs, const Tensors& written) {
   ops_.insert(id);
+  following_.has_graphs = true;
+  for (const at::Tensor& tensor : inputs) {
+    note_factor(tensor);
+  }
   for (const at::Tensor& tensor : written) {
     check_write(tensor);
   }
@@ -87,7 +91,7 @@ void Follower::note_extents(const OpCall& call) {
   const c10::IValue* dims = call.argument(is_among(name, {"flip", "roll"}) ? "dims" : "dim");
   if (dims == nullptr || !(dims->isInt() || dims->isIntList()) ||
       !is_among(name, {"mean", "var", "std", "var_mean", "std_mean", "amax", "amin", "logsumexp",
-                       "flip", "roll", "cumsum"})) {
+                       "flip", "roll", "cumsum", "softmax", "log_softmax"})) {
     return;
   }
   const at::Tensor& input = call.arguments()[0].toTensor();
@@ -107,31 +111,35 @@ void Follower::note_extents(const OpCall& call) {
 }
 
 void Follower::note_factors(const OpCall& call) {
-  bool has_floats = false;
+  // Integers count positions, and the formula follows scalars.
+  bool matters = !call.facts.is_pointwise;
   call.for_each_tensor([&](const at::Tensor& tensor, uint64_t /*bit*/) {
-    has_floats |= tensor.dim() > 0 && tensor.is_floating_point();
+    matters |= tensor.dim() > 0 && tensor.is_floating_point();
   });
-  if (!has_floats) {
+  for (size_t index = 0; matters && index < call.arguments().size(); ++index) {
+    if ((call.facts.factors & bit_of(index)) != 0) {
+      note_factor(call.arguments()[index]);
+    }
+  }
+}
+
+void Follower::note_factor(const c10::IValue& value) {
+  const auto is_at_hand = [&](const at::Tensor& tensor) {
+    return graph::is_number(tensor) ||
+           (tensor.defined() && tensor.is_cpu() && tensor.layout() == at::kStrided &&
+            tensor.numel() == 1 && !tensor.requires_grad() && are_plain(tensor) &&
+            !has_rows(tensor));
+  };
+  c10::Scalar number;
+  if (value.isDouble() || value.isInt()) {
+    number = value.toScalar();
+  } else if (value.isTensor() && is_at_hand(value.toTensor())) {
+    const Scope unrecorded(Role::kKernels, nullptr);
+    number = value.toTensor().item();
+  } else {
     return;
   }
-  const auto is_factor = [&](const at::Tensor& tensor) {
-    return graph::is_number(tensor) ||
-           (tensor.defined() && tensor.is_cpu() && tensor.is_floating_point() &&
-            tensor.layout() == at::kStrided && tensor.numel() == 1 && !tensor.requires_grad() &&
-            are_plain(tensor) && !has_rows(tensor));
-  };
-  for (const c10::IValue& argument : call.arguments()) {
-    std::optional<c10::Scalar> number;
-    if (argument.isDouble() || argument.isInt()) {
-      number = argument.toScalar();
-    } else if (argument.isTensor() && is_factor(argument.toTensor())) {
-      const Scope unrecorded(Role::kKernels, nullptr);
-      number = argument.toTensor().item();
-    }
-    if (number) {
-      factors_.emplace_back(place_ += int64_t{1} << 32, std::abs(number->toComplexDouble()));
-    }
-  }
+  factors_.emplace_back(place_ += int64_t{1} << 32, std::abs(number.toComplexDouble()));
 }
 
 }  // namespace crosslane::follow

@@ -46,7 +46,7 @@ class Following {
     /// In a trial, each op that mixes the elements along some dimensions, and their number.
     std::set<std::pair<std::string, int64_t>> extents{};
   };
-  /// A place in forward where a pointwise op takes a number, and that number's magnitude.
+  /// A place in forward where an op takes a number, and that number's magnitude.
   using Factor = std::pair<int64_t, double>;
 
   Following(Layout state, Rows how, std::shared_ptr<Undo> writes)
@@ -79,6 +79,8 @@ class Following {
   /// For each micro-batch.
   std::vector<Seen> seen;
   uint64_t caller_thread = 0;
+  /// Whether code that the user has compiled ran, whose kernels the observer does not see.
+  std::atomic<bool> has_graphs = false;
 
  private:
   void add_micro_batch(const pipeline::Bundles& inputs);

@@ -24,13 +24,14 @@ Tensors Mover::enter(size_t stage, const Tensors& arguments) {
   });
 }
 
-void Mover::begin_graph(size_t id, const Tensors& written) {
-  TORCH_CHECK_VALUE(std::ranges::all_of(written, &at::Tensor::defined),
-                    "crosslane.Pipeline: a compiled graph cannot write to None");
+void Mover::begin_graph(size_t id, const Tensors& inputs, const Tensors& written) {
+  TORCH_CHECK_VALUE(std::ranges::all_of(inputs, &at::Tensor::defined) &&
+                        std::ranges::all_of(written, &at::Tensor::defined),
+                    "crosslane.Pipeline: a tensor of a compiled graph is None");
   if (!is_busy_) {
     is_busy_ = true;
     const auto done = c10::make_scope_exit([&] { is_busy_ = false; });
-    note_graph(id, written);
+    note_graph(id, inputs, written);
   }
   is_in_graph_ = true;
 }

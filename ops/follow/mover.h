@@ -24,9 +24,9 @@ class Mover : public Observer {
   Tensors enter(size_t stage, const Tensors& arguments);
   /// A compiled block is about to run, whose ops it will not see.
   virtual void note_compiled_block() {}
-  /// A graph of the user's that Inductor has compiled is about to run, and write to these inputs.
+  /// A graph of the user's that Inductor has compiled is about to run, and write to some inputs.
   /// Only its calls of ATen are seen, and whatever else those write to is its own.
-  void begin_graph(size_t id, const Tensors& written);
+  void begin_graph(size_t id, const Tensors& inputs, const Tensors& written);
   void end_graph() { is_in_graph_ = false; }
   /// How many scalars that come from all rows it has met so far.
   virtual size_t count_scalars() const { return 0; }
@@ -58,7 +58,7 @@ class Mover : public Observer {
   /// Called with the arguments in place. It must call `run`.
   virtual void execute(OpCall& call) { run(call); }
   virtual void wrote_to(Copy& copy) = 0;
-  virtual void note_graph(size_t /*id*/, const Tensors& /*written*/) {}
+  virtual void note_graph(size_t /*id*/, const Tensors& /*inputs*/, const Tensors& /*written*/) {}
 
   static void run(OpCall& call);
   at::Tensor local(const at::Tensor& given, c10::Device device);

@@ -49,6 +49,9 @@ OpFacts::OpFacts(const c10::OperatorHandle& op)
         (formal.name() == "lengths" && name.ends_with("pack_padded_sequence"))) {
       on_host |= bit_of(index);
     }
+    if (is_pointwise || is_among(formal.name(), {"alpha", "beta", "fill_value"})) {
+      factors |= bit_of(index);
+    }
     if ((index == 0 && (name.starts_with("new_") || name.ends_with("_like"))) ||
         (formal.name() == "other" && is_among(name, {"to", "type_as"}))) {
       templates |= bit_of(index);

@@ -28,6 +28,8 @@ struct OpFacts {
   uint64_t on_host = 0;
   /// What gives only a dtype or a shape, and no values.
   uint64_t templates = 0;
+  /// What may be a number that weighs a term.
+  uint64_t factors = 0;
 };
 
 class OpCall {

@@ -143,7 +143,7 @@ bool Survey::note_use(const at::Tensor& tensor, bool is_written) {
   return false;
 }
 
-void Survey::note_graph(size_t /*id*/, const Tensors& written) {
+void Survey::note_graph(size_t /*id*/, const Tensors& /*inputs*/, const Tensors& written) {
   for (const at::Tensor& tensor : written) {
     note_use(tensor, /*is_written=*/true);
   }

@@ -46,7 +46,7 @@ class Survey final : public Walker {
   };
 
   void execute(OpCall& call) override;
-  void note_graph(size_t id, const Tensors& written) override;
+  void note_graph(size_t id, const Tensors& inputs, const Tensors& written) override;
   at::Tensor copy_to(const at::Tensor& tensor, c10::Device device) override;
 
   size_t position() const { return profile_.costs.size(); }

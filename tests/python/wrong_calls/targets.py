@@ -277,7 +277,7 @@ VALID = {
         "_Walk.", "__init__ begin_pause begin_unobserved end end_module has_missed_saved", list
     ),
     **_each("_Walk.", "count_scalars end_graph", list),
-    "_Walk.begin_graph": lambda: [1, [leaf()]],
+    "_Walk.begin_graph": lambda: [1, [leaf()], [leaf()]],
     "_Walk.begin": lambda: [make("_Layout")],
     "_Walk.begin_survey": lambda: [make("_Layout"), [leaf()], 1, make("_Undo")],
     "_Walk.begin_module": lambda: [0, False, [leaf()]],
@@ -285,7 +285,7 @@ VALID = {
     "_Walk.profile": lambda: [[leaf()]],
     "_Walk.enter": lambda: [1, [leaf()]],
     "_Following.__init__": lambda: [make("_Layout"), 2, make("_Undo")],
-    **_each("_Following.", "coupling factors", list),
+    **_each("_Following.", "coupling factors has_graphs", list),
     **_each("_Following.", "seen leaves watched_leaves extents", lambda: [0]),
     "_Following.join": lambda: [[[torch.ones(())], [torch.ones(())]]],
     "_Following.evaluate": lambda: [[torch.ones(())], []],

@@ -196,25 +196,33 @@ def _run_graph(graph: Any, inputs: Sequence[Any]) -> Any:
     run = stock(_torch_private.CompiledFxGraph, "__call__")
     if _gate.is_in_block or _torch_private.current_graph_task_id() != -1:
         return run(graph, inputs)
-    classes._Walk.begin_graph(id(graph), [inputs[at] for at in graph.mutated_input_idxs])
+    classes._Walk.begin_graph(
+        id(graph),
+        [one for one in inputs if isinstance(one, Tensor)],
+        [inputs[at] for at in graph.mutated_input_idxs],
+    )
     try:
         return run(graph, inputs)
     finally:
         classes._Walk.end_graph()
 
 
+def may_have_graphs() -> bool:
+    """Whether anything in this process has been given to Inductor."""
+    return _torch_private.COMPILED_GRAPH_MODULE in sys.modules
+
+
 def patches_for_graphs() -> list[Patch]:
     """For what the user has compiled, if anything."""
-    if _torch_private.COMPILED_GRAPH_MODULE not in sys.modules:
-        return []
-    return [(_torch_private.CompiledFxGraph, "__call__", _run_graph)]
+    return [(_torch_private.CompiledFxGraph, "__call__", _run_graph)] if may_have_graphs() else []
+
+
+def eager_stance() -> Patch:
+    """Compiled code runs as what it was compiled from."""
+    frames = _torch_private.eval_frame
+    return frames, _torch_private.STANCE, frames.DynamoStance("force_eager")
 
 
 def patches_for_lanes() -> list[Patch]:
-    """Where lanes cannot run compiled code, they run what it was compiled from."""
-    if RUNS_ON_LANES:
-        return []
-    frames = _torch_private.eval_frame
-    stance = frames.DynamoStance("force_eager")
-    # Under that stance, the stock op's backward fails.
-    return [(frames, _torch_private.STANCE, stance), (torch, "cond", eager_cond)]
+    """Where lanes cannot run compiled code. Under that stance, the stock cond's backward fails."""
+    return [] if RUNS_ON_LANES else [eager_stance(), (torch, "cond", eager_cond)]

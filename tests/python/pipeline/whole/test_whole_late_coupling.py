@@ -16,7 +16,10 @@ def backwards(h):
 
 MIXES = {
     "product": lambda h, mix: (1 - mix) * h + mix * backwards(h),
-    "attention": lambda h, mix: h + mix * (h @ h.T).softmax(-1) @ h,
+    "attention": lambda h, mix: h + mix * (h @ h.T).sigmoid() @ h,
+    "addmm": lambda h, mix: torch.addmm(h, (h @ h.T).sigmoid(), h, alpha=mix),
+    "filled": lambda h, mix: h + h.new_full((1,), mix) * backwards(h),
+    "switch": lambda h, mix: torch.where(torch.tensor(mix > 0.1), backwards(h), h),
     "lerp": lambda h, mix: h.lerp(backwards(h), mix),
     "alpha": lambda h, mix: h.add(backwards(h), alpha=mix),
     "quotient": lambda h, mix: h + backwards(h) / (1 / (mix + 1e-12)),
@@ -62,6 +65,25 @@ def test_a_weight_in_a_tensor(place, lanes):
         given = [torch.tensor(mix)] * (place == "input")
         assert_whole(model, plain, lanes.device, torch.randn(8, 4), *given)
         assert used(model) == expected
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("shape", [(), (4,)])
+def test_a_gate_that_gets_no_gradient(shape, trains, lanes):
+    gate = nn.Parameter(torch.zeros(shape), requires_grad=not trains)
+    model, plain = whole(lanes, Model(lambda m, x: chain(m, x + m.gate * backwards(x)), gate=gate))
+    for size, expected in (0.0, {"": 8}), (0.4, {}):
+        for one in (model, plain):
+            one.load_state_dict({"gate": torch.full(shape, size)}, strict=False)
+        with torch.set_grad_enabled(trains):
+            assert_whole(model, plain, lanes.device, torch.randn(8, 4))
+        assert used(model) == expected
+
+
+def test_a_softmax_over_the_rows_is_seen_at_any_weight(lanes):
+    model, plain = whole(lanes, Model(lambda m, x, w: chain(m, x + w * (x @ x.T).softmax(1) @ x)))
+    for weights in torch.zeros(8, 1), torch.ones(8, 1):
+        assert_whole(model, plain, lanes.device, torch.randn(8, 4), weights)
 
 
 class Mixing(nn.Linear):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from crosslane._native import classes
+from crosslane._pipeline import compiling
 from crosslane._pipeline.automatic.call import Rows
 from crosslane._pipeline.automatic.snapshot import Snapshot
 from crosslane._pipeline.memory.planner import LEAST_ROWS_CHECKED
+from crosslane._pipeline.patches import patched
 from crosslane._pipeline.reach import Change
 from crosslane._pipeline.trees import leaves_of, map_tensors, tensors_in
 from crosslane._pipeline.whole import differences
@@ -229,6 +231,14 @@ def _compare(prepared: Prepared, way: Way, sizes: Sequence[int], verdict: Verdic
     return reason
 
 
+def _compare_openly(prepared: Prepared, way: Way, sizes: Sequence[int], verdict: Verdict) -> str:
+    """Compiled kernels hide their reductions. But eager flex attention may not fit."""
+    if compiling.may_have_graphs():
+        with suppress(torch.OutOfMemoryError), patched([compiling.eager_stance()]):
+            return _compare(prepared, way, sizes, verdict)
+    return _compare(prepared, way, sizes, verdict)
+
+
 def _at_most(pieces: Sequence[Sequence[int]], rows: int) -> Sequence[Sequence[int]]:
     """Each time, the longest piece loses a row, or the last goes if all have one."""
     sizes = [len(piece) for piece in pieces]
@@ -250,7 +260,9 @@ def check(prepared: Prepared, way: Way, pieces: Sequence[Sequence[int]], verdict
             if room is not None:
                 room.require(room.for_check(sum(map(len, pieces))))
             some = way.select([row for piece in pieces for row in piece])
-            verdict.reason = _compare(prepared, some, [len(piece) for piece in pieces], verdict)
+            verdict.reason = _compare_openly(
+                prepared, some, [len(piece) for piece in pieces], verdict
+            )
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

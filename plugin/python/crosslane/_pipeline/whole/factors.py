@@ -1,9 +1,10 @@
 """The numbers under which rows have been checked. A small one may have hidden a coupling."""
 
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 # How far a number may move from those that were checked.
@@ -20,6 +21,14 @@ class Factor(NamedTuple):
     greatest: float
 
 
+def _has_a_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.is_meta
+
+
+def _version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 class Factors:
     """Those of the first call are taken as checked."""
 
@@ -27,16 +36,31 @@ class Factors:
         self._ranges: dict[Hashable, tuple[float, float]] = {}
         self._checks = 0
         self._reads: dict[str, tuple[weakref.ref[Tensor], int, float]] = {}
+        self._stamp: int | None = None
+        self._changes = 0
 
-    def held_in(self, tensors: Mapping[str, Tensor]) -> Iterator[Factor]:
-        """The observer reads only the host's. A read here waits, so it is kept until a write."""
-        for name, one in tensors.items():
-            if one.requires_grad or one.is_cpu or one.numel() != 1 or not one.is_floating_point():
-                continue
-            version, read = -1 if one.is_inference() else one._version, self._reads.get(name)
-            if read is None or read[0]() is not one or read[1] != version:
-                read = self._reads[name] = weakref.ref(one), version, abs(one.item())
-            yield Factor(name, read[2], read[2])
+    def held_in(self, state: Mapping[str, Tensor], inputs: Mapping[str, Any]) -> list[Factor]:
+        """Of the tensors that get no gradient, which would show a coupling at any value.
+
+        Scalars are read. For the others, the number of calls that found them changed stands in.
+        """
+        trains = torch.is_grad_enabled()
+        fixed = {name: one for name, one in state.items() if not (trains and one.requires_grad)}
+        stamp = hash(tuple((id(one), _version_of(one)) for one in fixed.values()))
+        self._changes += self._stamp not in (None, stamp)
+        self._stamp = stamp
+        factors = [Factor("changes", self._changes, self._changes)]
+        for name, one in (*fixed.items(), *inputs.items()):
+            if isinstance(one, Tensor) and one.numel() == 1 and _has_a_float(one):
+                factors.append(Factor(name, size := self._read(name, one), size))
+        return factors
+
+    def _read(self, name: str, tensor: Tensor) -> float:
+        """On a device it waits, so the number is kept until a write."""
+        version, read = _version_of(tensor), self._reads.get(name)
+        if read is None or read[0]() is not tensor or read[1] != version:
+            read = self._reads[name] = weakref.ref(tensor), version, abs(tensor.item())
+        return read[2]
 
     def cover(self, factors: Sequence[Factor]) -> bool:
         """Whether the checks so far hold for these too."""

@@ -21,6 +21,7 @@ from crosslane._pipeline.whole.ways import Way, rows_of
 # A model that reads each batch's longest row would else be checked on every call.
 _MOST_READS_CHECKED = 16
 _MOST_PIECES = 3
+_HIDDEN = "compiled code reduces the rows to a scalar (compile without that part)"
 
 
 def delivered(job: Job, output: Any) -> Any:
@@ -77,8 +78,7 @@ def run_checked(prepared: Prepared, way: Way, sizes: Sequence[int], verdict: Ver
     """Raises Coupled if this batch shows what the check did not. A lasting reason is noted."""
     clearance = Clearance(verdict.learnt.graphs)
     uncut = {leaf.name: leaf.value for leaf in way.leaves if leaf.dim is None}
-    tensors = {name: one for name, one in uncut.items() if isinstance(one, Tensor)}
-    factors = [*verdict.factors.held_in(tensors | prepared.placed.inventory.tensors)]
+    factors = verdict.factors.held_in(prepared.placed.inventory.tensors, uncut)
     held = [_run_strictly(prepared, way, sizes, verdict, clearance)]
     factors += held[0].following.factors()
 
@@ -104,6 +104,9 @@ def run_checked(prepared: Prepared, way: Way, sizes: Sequence[int], verdict: Ver
         new = {one for one in new if not isinstance(one, frozenset)}
     if (not verdict.factors.cover(factors) or new) and held[0].has_one_formula:
         check_again()
+    if held[0].has_one_formula and held[0].has_hidden_scalars(learnt):
+        verdict.reason, verdict.holds_for_any_way = _HIDDEN, True
+        raise Coupled(_HIDDEN)
     joined = []
     with suppress(Coupled):
         joined.append(held[0].joined(learnt.outputs, job.device))
@@ -123,14 +126,15 @@ def run_unchecked(prepared: Prepared, parts: Sequence[Part], learnt: Learnt) -> 
     call.compile_only_with(clearance := Clearance(learnt.graphs))
     results = prepared.run(call)
     clearance.grant()
-    rules = dict(learnt.outputs)
+    is_hidden = bool(learnt.numbers) and results.has_hidden_scalars(learnt)
+    rules = {} if is_hidden else dict(learnt.outputs)
     guess(results.outputs, rules)
     try:
         totals = results.totals_by(numbers := learnt.numbers.get(results.formula, []))
     except Coupled:
         totals = results.totals_by(numbers := results.guess_numbers())
     joined = results.joined(rules, prepared.job.device)
-    reason = results.following.coupling()
+    reason = results.following.coupling() or _HIDDEN * is_hidden
     if not results.has_one_formula:
         reason = reason or "the micro-batches compute their scalars in different ways"
     return _output(prepared.job, results, joined, totals, numbers), reason

@@ -92,6 +92,10 @@ class Results:
         kinds = {(ops, formula) for ops, _, formula in self.hashes}
         return {*kinds, reads} if len(reads) > 1 else {*kinds}
 
+    def has_hidden_scalars(self, learnt: Learnt) -> bool:
+        """Whether compiled code took a part in the formula, which the check saw in the open."""
+        return self.following.has_graphs() and self.formula not in learnt.numbers
+
     def totals(self, learnt: Learnt) -> Totals:
         """Raises Coupled where the leaves cannot be joined."""
         if not self.has_one_formula:
