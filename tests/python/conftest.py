@@ -81,3 +81,11 @@ def _seeded_and_checked_for_races():
 @pytest.fixture(scope="session")
 def build_dir():
     return Path(os.environ.get("CROSSLANE_BUILD_DIR", Path(__file__).parents[2] / "build"))
+
+
+@pytest.fixture
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

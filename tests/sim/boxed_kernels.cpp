@@ -54,6 +54,24 @@ bool is_generator(const c10::Argument& argument) {
   return type->kind() == c10::TypeKind::GeneratorType;
 }
 
+// As CUDA's kernel computes. In torch 2.12, the CPU's loses the update of a half tensor.
+void call_in_float(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  std::vector<std::pair<at::Tensor, at::Tensor>> widened;
+  for (c10::IValue& value : stack) {
+    if (value.isTensorList()) {
+      value = map_tensors(value, [&](const at::Tensor& tensor) {
+        return at::isReducedFloatingType(tensor.scalar_type())
+                   ? widened.emplace_back(tensor, tensor.to(at::kFloat)).second
+                   : tensor;
+      });
+    }
+  }
+  op.callBoxed(&stack);
+  for (const auto& [narrow, wide] : widened) {
+    narrow.copy_(wide);
+  }
+}
+
 }  // namespace
 
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -88,7 +106,9 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     }
   }
 
-  {
+  if (schema.name() == "aten::_fused_sgd_") {
+    call_in_float(op, host_stack);
+  } else {
     const auto lock =
         generator.defined() ? std::unique_lock(generator.mutex()) : std::unique_lock<std::mutex>();
     op.callBoxed(&host_stack);

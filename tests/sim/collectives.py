@@ -23,9 +23,13 @@ class _Work(dist.Work):
 
 class _Group(dist.ProcessGroup):
     def __init__(self, store, rank, size, timeout):
-        super().__init__(store, rank, size)
+        super().__init__(rank, size)  # Older torch has no subclass that takes the store.
+        self._store = store
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
         self._streams = {}
+
+    def get_group_store(self):
+        return self._store
 
     def getBackendName(self):
         return "simccl"

@@ -41,3 +41,4 @@ def eagerly(why: str, function: Callable[..., Any], *args: Any) -> Any:
 # Random scopes and observers still see the ops inside.
 for _key_name in _torch_private.BORROWED_KEYS:
     _torch_private.let_higher_order_ops_through(_key_name)
+_torch_private.let_compiled_backwards_overlap()

@@ -145,6 +145,19 @@ def keep_tangents_contiguous() -> None:
         config._config["guess_tangent_strides_as_outputs"].default = False
 
 
+def let_compiled_backwards_overlap() -> None:
+    """Torch 2.12 runs each in the caller's context, which only one thread can be in."""
+    if torch.__version__.startswith("2.12."):
+        native: Any = torch._C
+        get = native._get_obj_in_tls
+
+        def get_own(key: str) -> Any:
+            found = get(key)
+            return found.copy() if key == "context" and found is not None else found
+
+        native._get_obj_in_tls = get_own
+
+
 @contextlib.contextmanager
 def restoring_frame_override() -> abc.Iterator[None]:
     """In older torch, `fullgraph` sets a flag of the process, which calls that overlap leave set.

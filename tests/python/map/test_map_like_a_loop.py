@@ -177,7 +177,8 @@ PARTS = 8
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-def test_pytorchs_own_samples(part):
+def test_pytorchs_own_samples(part, one_thread):
+    """Threads would race for a repeated index, as in max_unpool."""
     found = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

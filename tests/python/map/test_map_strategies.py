@@ -27,14 +27,6 @@ def wide(x, centres):
     return (x - centres).square().sum()
 
 
-@pytest.fixture
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def test_explanations(device):
     xs = leaf(5, 3, device=device)
     whole = cl.explain_map(torch.sin, xs)

@@ -65,7 +65,9 @@ def test_the_current_lane_picks_for_its_own_thread(pack, tensors, lanes):
 @pytest.mark.accelerator
 def test_with_no_lane_the_current_stream_picks(pack, tensors, lanes):
     assert pack.value() is tensors[1]
-    with cl.Lane(lanes[1]).stream:
+    stream = cl.Lane(lanes[1]).stream
+    # In torch 2.12, entering a stream does not enter its device.
+    with torch.accelerator.device_index(stream.device_index), stream:
         assert pack.value() is tensors[2]
 
 

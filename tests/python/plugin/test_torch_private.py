@@ -1,6 +1,7 @@
 """Each name in crosslane._torch_private still does what we rely on."""
 
 import inspect
+import itertools
 import re
 import subprocess
 import sys
@@ -10,12 +11,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from functorch.compile import aot_function, make_boxed_func, nop
 from pinned_names import pinned_in, pins
 from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torchscript import trace
 
+import crosslane as cl
 from crosslane import _torch_private as private
 
 PACKAGE = Path(private.__file__).parent
@@ -457,6 +460,28 @@ def test_backward_passes_through_an_expanded_output_of_compiled_code(name):
     y = torch.compile(lambda x: (x * 2).expand(3), backend="aot_eager")(x)
     y.backward(torch.tensor([1.0, 2.0, 3.0]))
     assert x.grad.item() == 12
+
+
+@pins("let_compiled_backwards_overlap")
+@pytest.mark.compiled_lanes
+def test_two_lanes_may_be_in_compiled_backward_passes_at_once(name):
+    meeting = threading.Barrier(2, timeout=30)
+
+    def meets(graph, _):
+        def run(*inputs):
+            if next(turns) in (1, 2):  # The last stage's second, and the first stage's first.
+                meeting.wait()
+            return graph(*inputs)
+
+        return make_boxed_func(run)
+
+    turns, stages = itertools.count(), nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    for stage in stages:
+        stage.forward = aot_function(lambda x: x * 2, fw_compiler=nop, bw_compiler=meets)
+    pipe = cl.Pipeline(stages, [1, 1], devices=["cpu:0", "cpu:1"], chunks=2, checkpoint="never")
+    x = torch.ones(2, 1, requires_grad=True)
+    pipe(x).sum().backward()
+    assert x.grad.tolist() == [[4], [4]]
 
 
 @pins("top_saved_tensors_hooks", "pop_saved_tensors_hooks", "push_saved_tensors_hooks")
