@@ -34,7 +34,7 @@ class Factors:
 
     def __init__(self) -> None:
         self._ranges: dict[Hashable, tuple[float, float]] = {}
-        self._checks = 0
+        self._checks_for_places = 0
         self._reads: dict[str, tuple[weakref.ref[Tensor], int, float]] = {}
         self._stamp: int | None = None
         self._changes = 0
@@ -62,22 +62,20 @@ class Factors:
             read = self._reads[name] = weakref.ref(tensor), version, abs(tensor.item())
         return read[2]
 
-    def cover(self, factors: Sequence[Factor]) -> bool:
-        """Whether the checks so far hold for these too."""
-        for place, least, greatest in factors if self._checks else ():
-            if (known := self._ranges.get(place)) is None:
-                if self._checks <= _MOST_CHECKS_FOR_PLACES:
-                    return False
-                self._ranges[place] = least, greatest
-            elif least * _SLACK < known[0] or greatest > known[1] * _SLACK:
-                return False
-        if not self._checks:
-            self.add(factors)
-        return True
+    def need_check(self, factors: Sequence[Factor]) -> bool:
+        """Whether any has moved too far, or is at a new place. Else the new ones count as seen."""
+        new = [one for one in factors if one[0] not in self._ranges]
+        if new and self._ranges and self._checks_for_places < _MOST_CHECKS_FOR_PLACES:
+            self._checks_for_places += 1
+            return True
+        self.add(new)
+        return any(
+            least * _SLACK < self._ranges[place][0] or greatest > self._ranges[place][1] * _SLACK
+            for place, least, greatest in factors
+        )
 
     def add(self, factors: Sequence[Factor]) -> None:
         """A check has passed under these."""
-        self._checks += not self._checks or any(one[0] not in self._ranges for one in factors)
         for place, least, greatest in factors:
             known = self._ranges.get(place, (least, greatest))
             self._ranges[place] = min(least, known[0]), max(greatest, known[1])

@@ -102,7 +102,7 @@ def run_checked(prepared: Prepared, way: Way, sizes: Sequence[int], verdict: Ver
     new = held[0].signatures() - verdict.signatures
     if sum(isinstance(one, frozenset) for one in verdict.signatures) >= _MOST_READS_CHECKED:
         new = {one for one in new if not isinstance(one, frozenset)}
-    if (not verdict.factors.cover(factors) or new) and held[0].has_one_formula:
+    if (verdict.factors.need_check(factors) or new) and held[0].has_one_formula:
         check_again()
     if held[0].has_one_formula and held[0].has_hidden_scalars(learnt):
         verdict.reason, verdict.holds_for_any_way = _HIDDEN, True
