@@ -121,6 +121,10 @@ void StagePass::evict(tape::Recording recording, std::vector<Node*> nodes, at::T
     state.insert(state.end(), recompute.parameters.begin(), recompute.parameters.end());
     eviction.report_to(*recompute.report, inputs, state);
   }
+  // In torch 2.11 it holds a checkpoint's inputs, which the next stage may be the one to read.
+  std::erase_if(nodes, [](const Node* node) {
+    return torch_private::is_python_function(*node) && node->name() == "_NoopSaveInputsBackward";
+  });
   for (Node* node : nodes) {
     eviction.evict_from(*node);
   }

@@ -3,9 +3,8 @@
 No other file imports a private name or spells out its path.
 """
 
-import contextlib
 import pkgutil
-from collections import abc
+import sys
 from typing import Any
 
 import torch
@@ -158,22 +157,39 @@ def let_compiled_backwards_overlap() -> None:
         native._get_obj_in_tls = get_own
 
 
-@contextlib.contextmanager
-def restoring_frame_override() -> abc.Iterator[None]:
-    """In older torch, `fullgraph` sets a flag of the process, which calls that overlap leave set.
+class _CompilerFlags:
+    """Torch 2.11 sets them for the process during a compiled call, by `fullgraph` and `dynamic`.
 
-    Any later compile would then run eagerly after a graph break.
+    Calls that overlap leave them set, and later compiles skip frames or fix every size.
     """
-    frames: Any = torch._C._dynamo.eval_frame
-    if not hasattr(frames, "set_eval_frame_override"):
-        yield
-        return
-    before = frames.set_eval_frame_override(frames._EvalFrameOverride.NONE)
-    frames.set_eval_frame_override(before)
-    try:
-        yield
-    finally:
-        frames.set_eval_frame_override(before)
+
+    @property
+    def values(self) -> list[Any]:
+        frames: Any = torch._C._dynamo.eval_frame
+        override = frames.set_eval_frame_override(frames._EvalFrameOverride.NONE)
+        frames.set_eval_frame_override(override)
+        return [override, *(one.user_override for one in self._entries())]
+
+    @values.setter
+    def values(self, values: list[Any]) -> None:
+        frames: Any = torch._C._dynamo.eval_frame
+        frames.set_eval_frame_override(values[0])
+        for entry, value in zip(self._entries(), values[1:], strict=True):
+            entry.user_override = value
+
+    @staticmethod
+    def _entries() -> list[Any]:
+        entries = pkgutil.resolve_name("torch._dynamo:config")._config
+        return [entries["assume_static_by_default"], entries["automatic_dynamic_shapes"]]
+
+
+_compiler_flags = _CompilerFlags()
+
+
+def compiler_flags_to_restore() -> list[tuple[Any, str, Any]]:
+    """Each owner, attribute and present value."""
+    is_shared = torch.__version__.startswith("2.11.") and DYNAMO_MODULE in sys.modules
+    return [(_compiler_flags, "values", _compiler_flags.values)] if is_shared else []
 
 
 def __getattr__(name: str) -> Any:

@@ -20,6 +20,7 @@ from torchscript import trace
 
 import crosslane as cl
 from crosslane import _torch_private as private
+from crosslane._pipeline.patches import patched
 
 PACKAGE = Path(private.__file__).parent
 aten = torch.ops.aten
@@ -44,7 +45,7 @@ def target_names(function, *args):
 
 def test_every_name_is_pinned():
     stated = {name for name in vars(private) if not name.startswith("_")}
-    imports = {"Any", "abc", "contextlib", "pkgutil", "torch", "parametrize"}
+    imports = {"Any", "pkgutil", "sys", "torch", "parametrize"}
     not_torchs = {*imports, "LATE", "ATTRIBUTES"}
     pinned = {name.partition(".")[0] for name in pinned_in(globals())}
     assert pinned == (stated | set(private.LATE)) - not_torchs
@@ -224,9 +225,9 @@ def test_unsupported_from_a_function_in_the_graph_is_a_graph_break(name):
     assert len(dynamo_graphs(model, torch.ones(1), fullgraph=False)) >= 2
 
 
-@pins("restoring_frame_override")
+@pins("compiler_flags_to_restore")
 @pytest.mark.compiled_lanes
-def test_fullgraph_calls_that_overlap_leave_later_compiles_alone(name):
+def test_compiled_calls_that_overlap_leave_later_compiles_alone(name):
     entered, released = ([threading.Event() for _ in range(2)] for _ in range(2))
 
     def backend(graph, _):
@@ -243,8 +244,8 @@ def test_fullgraph_calls_that_overlap_leave_later_compiles_alone(name):
         torch._dynamo.graph_break()
         return x.cos()
 
-    compiled = torch.compile(lambda x: x + 1, backend=backend, fullgraph=True)
-    with getattr(private, name)():
+    compiled = torch.compile(lambda x: x + 1, backend=backend, fullgraph=True, dynamic=False)
+    with patched(getattr(private, name)()):
         threads = [threading.Thread(target=compiled, args=[torch.tensor([at])]) for at in (0, 1)]
         for thread, event in zip(threads, entered, strict=True):
             thread.start()
@@ -253,6 +254,7 @@ def test_fullgraph_calls_that_overlap_leave_later_compiles_alone(name):
             event.set()
             thread.join()
     assert len(dynamo_graphs(broken, torch.ones(1), fullgraph=False)) == 2
+    assert private.dynamo_config.automatic_dynamic_shapes
 
 
 @pins("adjust_muon_lr")

@@ -115,7 +115,11 @@ class Clearance:
 
     def allows(self, module: nn.Module, graph: Graph) -> bool:
         """Whether the block may run as this graph."""
-        return (id(module), graph) in self._allowed
+        if (id(module), graph) in self._allowed:
+            return True
+        # A checkpoint's second run has been compiled afresh, and the first was not in the open.
+        is_backward = _torch_private.current_graph_task_id() != -1
+        return is_backward and all(watched != id(module) for watched, _ in [*self._met_scalars])
 
     def watch(self, module: nn.Module, graph: Graph, args: Any, kwargs: Any) -> Any:
         """Run the block in the place of its graph."""
@@ -177,10 +181,7 @@ def settings() -> Iterator[None]:
     config: Any = _torch_private.dynamo_config
     _enter_fake_mode_once()
     limit = max(config.recompile_limit, _MOST_VERSIONS)
-    with (
-        config.patch(recompile_limit=limit, skip_nnmodule_hook_guards=False),
-        _torch_private.restoring_frame_override(),
-    ):
+    with config.patch(recompile_limit=limit, skip_nnmodule_hook_guards=False):
         yield
 
 
@@ -224,5 +225,8 @@ def eager_stance() -> Patch:
 
 
 def patches_for_lanes() -> list[Patch]:
-    """Where lanes cannot run compiled code. Under that stance, the stock cond's backward fails."""
-    return [] if RUNS_ON_LANES else [eager_stance(), (torch, "cond", eager_cond)]
+    """Where lanes cannot run compiled code, they run what it was compiled from."""
+    if RUNS_ON_LANES:
+        return _torch_private.compiler_flags_to_restore()
+    # Under that stance, the stock op's backward fails.
+    return [eager_stance(), (torch, "cond", eager_cond)]

@@ -175,14 +175,17 @@ def test_a_hook_inside_one_block_runs(graphs, lanes):
     assert graphs.runs == 8 * 8
 
 
+@pytest.mark.parametrize("forgets", [False, True])
 @pytest.mark.parametrize("together", [1, 3])
-def test_a_checkpoint_finds_a_block_as_it_ran(graphs, lanes, together):
+def test_a_checkpoint_finds_a_block_as_it_ran(graphs, lanes, together, forgets):
     def checkpointed(m, x):
         for first in range(0, len(m.blocks), together):
             x = checkpoint(nn.Sequential(*m.blocks[first:][:together]), x, use_reentrant=False)
         return x
 
     model, plain = whole(lanes, model_of(checkpointed), compile=True)
+    if forgets:
+        model.register_forward_hook(lambda *_: torch.compiler.reset() if graphs.runs else None)
     for _ in range(2):
         assert_whole(model, plain, lanes.device, torch.randn(8, 4))
     assert graphs.runs
