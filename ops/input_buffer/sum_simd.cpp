@@ -1,4 +1,5 @@
 #include <ATen/Dispatch.h>
+#include <unistd.h>
 
 #include "core/wide_vector.h"
 #include "input_buffer/sum.h"
@@ -6,14 +7,21 @@
 namespace crosslane::sum::CPU_CAPABILITY {
 namespace {
 
-/// Large tensors all begin at the same place in a page, and so compete for the same few ways of the
-/// first-level cache, of which a core may have only eight. So few are read at once.
-constexpr size_t kInputsAtOnce = 4;
+constexpr size_t kMostAtOnce = 12;
 constexpr int64_t kBlockBytes = 8192;
 constexpr size_t kBytesAhead = 1024;
 constexpr size_t kCacheLine = 64;
 
+/// Large tensors all begin at the same place in a page, and so compete for the few ways of the
+/// first-level cache. Three ways are left for the sums, the output and the stack.
+size_t inputs_at_once() {
+  static const auto count =
+      std::clamp<int64_t>(sysconf(_SC_LEVEL1_DCACHE_ASSOC) - 3, 4, kMostAtOnce);
+  return count;
+}
+
 /// Adds `kCount` inputs to the sums so far, if there are any, and stores to `output` if it is set.
+/// The count is fixed to unroll the loads: one load in a loop over the inputs is much slower.
 template <typename T, size_t kCount>
 void add_block(const void* const* inputs, int64_t begin, int64_t size, bool is_first,
                at::opmath_type<T>* sums, T* output) {
@@ -52,13 +60,15 @@ void sum_range(c10::ArrayRef<const void*> inputs, T* output, int64_t begin, int6
   using Wide = at::opmath_type<T>;
   constexpr int64_t kRun = WideVectors<T>::kSize;
   constexpr int64_t kBlock = kBlockBytes / sizeof(Wide);
-  constexpr std::array kAdders{add_block<T, 1>, add_block<T, 2>, add_block<T, 3>,
-                               add_block<T, kInputsAtOnce>};
+  constexpr auto kAdders = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    return std::array{add_block<T, kIndex + 1>...};
+  }(std::make_index_sequence<kMostAtOnce>());
+  const size_t at_once = inputs_at_once();
   alignas(64) std::array<Wide, kBlock> sums;  // NOLINT(*-member-init)
   int64_t index = begin;
   while (const int64_t size = std::min(kBlock, (end - index) / kRun * kRun)) {
-    for (size_t first = 0; first < inputs.size(); first += kInputsAtOnce) {
-      const size_t count = std::min(kInputsAtOnce, inputs.size() - first);
+    for (size_t first = 0; first < inputs.size(); first += at_once) {
+      const size_t count = std::min(at_once, inputs.size() - first);
       kAdders[count - 1](&inputs[first], index, size, first == 0, sums.data(),
                          first + count == inputs.size() ? output : nullptr);
     }

@@ -19,7 +19,8 @@ FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 def check_bit_for_bit(dtype, device):
     """Sizes on both sides of a vector's and a thread's share, against a chain of wide adds."""
     wide = torch.promote_types(dtype, torch.float32)
-    for count, size in [(1, 33), (2, 1), (3, 15), (3, 16), (5, 67), (300, 35), (3, 70_001)]:
+    every_count = [(count, 67) for count in range(1, 26)]  # Each has its own unrolled loop.
+    for count, size in [(1, 33), (2, 1), (3, 15), (3, 16), (300, 35), (3, 70_001), *every_count]:
         terms = torch.randn(count, size + 1, device=device).to(dtype)[:, 1:].unbind()
         terms[0][0] = torch.inf
         terms[-1][size // 2] = torch.nan
