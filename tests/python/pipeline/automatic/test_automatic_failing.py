@@ -16,6 +16,7 @@ from pipeline_tools import assert_same
 from torch import nn
 
 import crosslane as cl
+from crosslane._pipeline import compiling
 
 
 class Script:
@@ -145,3 +146,29 @@ def test_two_threads_may_call_two_models(lanes):
     with ThreadPoolExecutor(2) as pool:
         actual = list(pool.map(train, [model for model, _ in pairs]))
     assert_same(actual, [train(plain) for _, plain in pairs])
+
+
+def test_a_cancelled_pass_unwinds_among_the_patches_that_it_ran_with(lanes, monkeypatch):
+    """On torch 2.11, a compiled call that ends outside them changes every later compile."""
+    owner, seen, script = Frame(), [], Script()
+    owner.is_patched = False
+    monkeypatch.setattr(compiling, "patches_for_lanes", lambda: [(owner, "is_patched", True)])
+
+    def watched(m, x):
+        try:
+            return script.forward(m, x)
+        except RuntimeError:
+            seen.append(owner.is_patched)
+            raise
+
+    def fail_when_others_wait():
+        time.sleep(0.3)
+        fail()
+
+    pipe = cl.Pipeline(Model(watched), devices=lanes.first(3), chunks=8)
+    x = torch.randn(16, 4, device=lanes.device)
+    pipe(x)
+    script.act = fail_when_others_wait
+    with pytest.raises(KeyError):
+        pipe(x)
+    assert seen and all(seen) and not owner.is_patched

@@ -17,6 +17,7 @@ from crosslane._pipeline.compiling import Clearance
 from crosslane._pipeline.host import Host
 from crosslane._pipeline.losses import Loss
 from crosslane._pipeline.memory.fit import Fit
+from crosslane._pipeline.patches import patched
 from crosslane._pipeline.phase import running
 from crosslane._pipeline.surroundings import drop_cached_parametrizations
 from crosslane._pipeline.trees import Rebuild, take_apart, tensors_in
@@ -113,7 +114,8 @@ class FollowedCall(Host):
         """Run the whole model on a micro-batch. C++ stops the thread between its stages."""
         outside, running.phase, doors.current.keeper = running.phase, phase, self._keeper
         try:
-            return [self._contexts[-1].copy().run(self._forward, micro_batch)]
+            with patched(self._patches):  # A cancelled pass unwinds after its lane has left.
+                return [self._contexts[-1].copy().run(self._forward, micro_batch)]
         finally:
             running.phase, doors.current.keeper = outside, None
             drop_cached_parametrizations(self._modules, self.cached)
